@@ -1,0 +1,134 @@
+"""Distributions that experiments need and Pyro lacks."""
+
+import math
+from typing import Any
+
+import torch
+from pyro.distributions.torch_distribution import TorchDistribution
+from torch import Tensor
+from torch import distributions as td
+from torch.distributions import constraints
+from torch.distributions.utils import broadcast_all
+
+from .tracing.densities import draw, has_valid_parameters
+
+__all__ = ["Censored", "TruncatedNormal"]
+
+
+def _log_ndtr(z: Tensor) -> Tensor:
+    """log Φ(z), accurate far into the lower tail, from operations that batch and compile well."""
+    far = z.clamp(max=-9)
+    inverse = far.square().reciprocal()
+    tail = -0.5 * far.square() - (-far).log() - 0.5 * math.log(2 * math.pi) + (inverse * (3 * inverse - 1)).log1p()
+    return torch.where(z < -9, tail, (0.5 * torch.erfc(-z.clamp(min=-9) / math.sqrt(2))).log())
+
+
+def _between(low: Any, high: Any) -> constraints.Constraint:
+    if low is None:
+        return constraints.real if high is None else constraints.less_than(high)
+    return constraints.greater_than_eq(low) if high is None else constraints.interval(low, high)
+
+
+class TruncatedNormal(TorchDistribution):
+    """A Normal conditioned to lie between `low` and `high`. Leave out either for an open side."""
+
+    arg_constraints = {"loc": constraints.real, "scale": constraints.positive}  # noqa: RUF012
+    has_rsample = True
+
+    def __init__(self, loc: Any, scale: Any, low: Any = None, high: Any = None, validate_args: bool | None = None) -> None:
+        self.loc, self.scale, *_ = broadcast_all(loc, scale, *(end for end in (low, high) if end is not None))
+        self.low, self.high = low, high
+        super().__init__(self.loc.shape, validate_args=validate_args)
+
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        return _between(self.low, self.high)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "TruncatedNormal":  # type: ignore[override]
+        return TruncatedNormal(self.loc.expand(batch_shape), self.scale, self.low, self.high, self._validate_args)
+
+    def _ends(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The standardised ends in float64, mirrored by `sign` into the lower tail, where Φ keeps its precision."""
+        loc, scale = self.loc.double(), self.scale.double()
+        a = torch.full_like(loc, -1e6) if self.low is None else (self.low - loc) / scale
+        b = torch.full_like(loc, 1e6) if self.high is None else (self.high - loc) / scale
+        mirror = a + b > 0
+        return torch.where(mirror, -b, a), torch.where(mirror, -a, b), torch.where(mirror, -1, 1)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        a, b, sign = self._ends()
+        share = torch.rand(self._extended_shape(torch.Size(sample_shape)), dtype=a.dtype)
+        level = _log_ndtr(a).exp().lerp(_log_ndtr(b).exp(), share).clamp(1e-300, 1 - 1e-16)
+        z = sign * torch.special.ndtri(level).maximum(a).minimum(b)
+        return (self.loc + self.scale * z).to(self.loc.dtype)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        a, b, _ = self._ends()
+        log_mass = _log_ndtr(b) + (-(_log_ndtr(a) - _log_ndtr(b)).exp()).log1p()
+        return td.Normal(self.loc, self.scale, validate_args=False).log_prob(value) - log_mass.to(self.loc.dtype)
+
+
+class Censored(TorchDistribution):
+    """A draw from `base` that is reported as `low` if it falls below that, and as `high` if above.
+
+    Use it for an assay's detection limit, or the ends of a slider. `base` needs a `cdf`. `log_prob` is a log density
+    between the limits, and a log probability at them. Whether a draw is censored is a discrete event, which a pathwise
+    gradient would miss, so there is no `rsample`.
+
+    >>> reading = Censored(pyro.distributions.LogNormal(0.0, 1.0), low=0.2)
+    """
+
+    arg_constraints = {}  # noqa: RUF012
+
+    def __init__(self, base: td.Distribution, low: Any = None, high: Any = None, validate_args: bool | None = None) -> None:
+        if base.event_shape or base.support.is_discrete:  # type: ignore[union-attr]
+            raise ValueError("Censored takes a continuous scalar distribution. Call to_event on the result instead.")
+        self.base_dist, self.low, self.high = base, low, high
+        shape = torch.broadcast_shapes(base.batch_shape, *(getattr(end, "shape", ()) for end in (low, high)))
+        if shape != base.batch_shape:
+            self.base_dist = base.expand(shape)
+        super().__init__(shape, validate_args=validate_args)
+
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        inner = self.base_dist.support
+        low = getattr(inner, "lower_bound", None) if self.low is None else self.low
+        high = getattr(inner, "upper_bound", math.inf) if self.high is None else self.high
+        if self.high is None and high == math.inf:
+            return _between(low, None)
+        return constraints.interval(-math.inf if low is None else low, high)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Censored":  # type: ignore[override]
+        return Censored(self.base_dist.expand(batch_shape), self.low, self.high, self._validate_args)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        value = draw(self.base_dist.expand(torch.Size(sample_shape) + self.batch_shape)).detach()
+        value = value if self.low is None else value.clamp(min=self.low)
+        return value if self.high is None else value.clamp(max=self.high)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        above = torch.zeros_like(value, dtype=torch.bool) if self.high is None else value >= self.high
+        censored = above if self.low is None else above | (value <= self.low)
+        return torch.where(censored, _log_tail(self.base_dist, value, above), self.base_dist.log_prob(value))
+
+
+@has_valid_parameters.register
+def _valid_censored(fn: Censored) -> Tensor:
+    return has_valid_parameters(fn.base_dist)
+
+
+def _log_tail(fn: Any, value: Tensor, above: Tensor) -> Tensor:
+    """The log probability of a draw above `value` where `above` is true, and of one below it elsewhere."""
+    if isinstance(fn, td.TransformedDistribution) and isinstance(fn.base_dist, td.Normal):
+        for transform in reversed(fn.transforms):
+            value, above = transform.inv(value), above ^ (torch.as_tensor(transform.sign) < 0)
+        fn = fn.base_dist
+    if isinstance(fn, td.Normal):
+        z = (value - fn.loc) / fn.scale
+        return _log_ndtr(torch.where(above, -z, z))
+    below = fn.cdf(value)
+    return torch.where(above, 1 - below, below).clamp(min=1e-30).log()

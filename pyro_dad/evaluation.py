@@ -1,0 +1,158 @@
+"""How much a policy learns, with bounds on both sides and honest standard errors."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .compatibility import require_compatible
+from .errors import require_count, warn
+from .methods.bounds import Bounds, Effort
+from .process import flushed_denormals, fresh_seed, seeded
+from .strategy import Strategy, play
+from .tracing.sites import Trials
+from .tracing.trial import Trial
+
+_SECONDS = 25.0  # the work that a default evaluation may take, as `Trial.cost` predicts it
+_PAPER_L = 500_000
+_PLAYED_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bounds on the expected information of a whole experiment, in nats, with their standard errors."""
+
+    lower: float
+    lower_se: float
+    upper: float
+    upper_se: float
+    rollouts: int
+    L: int
+    bounds: str
+    T: int
+
+    @property
+    def wide(self) -> bool:
+        """Whether the bounds are too far apart to pin the information down."""
+        return not self.upper - self.lower <= max(0.1, 0.025 * self.lower)
+
+    def __str__(self) -> str:
+        names = ("sPCE", "sNMC") if self.bounds == "contrastive" else ("lower", "upper")
+        text = (
+            f"{names[0]} {self.lower:.3f} ± {self.lower_se:.3f}, {names[1]} {self.upper:.3f} ± {self.upper_se:.3f} "
+            f"nats (T={self.T}, {self.rollouts:,} rollouts, L={self.L:,})"
+        )
+        remedy = "use bounds='tight' or a larger L" if self.bounds == "contrastive" else "a larger L may narrow it"
+        return f"{text}. The interval is wide: {remedy}." if self.wide else text
+
+
+def evaluate(
+    model: Any,
+    policy: Strategy,
+    *,
+    T: int | None = None,
+    rollouts: int | None = None,
+    L: int | None = None,
+    bounds: str = "tight",
+    seed: int | None = None,
+    progress: bool = True,
+) -> Estimate:
+    """Bounds the expected information that `policy` gathers about the model's latents, on fresh rollouts.
+
+    Args:
+        model: A decorated model. Its prior and likelihood may differ from those that the policy was trained on.
+        T: The number of trials. By default, the policy's own.
+        rollouts: The number of simulated experiments. By default, as many as take about half a minute, up to 32,768.
+        L: The number of contrastives for each. Memory does not grow with it.
+        bounds: "contrastive" gives the paper's sPCE and sNMC, at L=500,000 by default. sPCE cannot pass log(L + 1).
+            "tight" draws the contrastives from a proposal fitted to each history whenever the prior would not do.
+        seed: Makes the result repeatable, and gives every policy the same latents.
+        progress: Whether to show a bar, if the job takes more than a few seconds.
+    """
+    if bounds not in ("tight", "contrastive"):
+        raise ValueError(f"bounds must be 'tight' or 'contrastive', not {bounds!r}.")
+    if not isinstance(policy, Strategy):
+        raise TypeError(f"Expected a policy from dad.fit, dad.load or dad.baselines, not {policy!r}.")
+    rollouts = None if rollouts is None else require_count("rollouts", rollouts, least=2)
+    L = None if L is None else require_count("L", L)
+    trial = Trial.of(model, policy.T if T is None else T)
+    require_compatible(policy.space, trial.space)
+    with seeded(seed), flushed_denormals(), torch.no_grad():
+        latent_seed = fresh_seed()
+        judge = Bounds(trial)
+        if bounds == "contrastive":
+            effort = Effort(L or int(min(_PAPER_L, _affordable(trial, 256))))
+        else:
+            effort = choose_effort(judge, *next(simulate(trial, policy, 8 if trial.looped else 64, fresh_seed())), L)
+        rollouts = rollouts or default_rollouts(trial, effort)
+        batches = simulate(trial, policy, rollouts, latent_seed)
+        estimate = measure(judge, batches, rollouts, effort, bounds, progress)
+    if estimate.wide and bounds == "tight":
+        warn(str(estimate))
+    return estimate
+
+
+def simulate(trial: Trial, policy: Strategy, rollouts: int, seed: int) -> Iterator[tuple[Tensor, Trials]]:
+    """Latents and histories, a batch at a time. One seed gives the same latents, whatever the policy and count."""
+    size = 64 if trial.looped else _PLAYED_AT_ONCE
+    for number, done in enumerate(range(0, rollouts, size)):
+        with seeded(seed + number):
+            truth = trial.prior.sample(size)[: rollouts - done]
+            trials = play(trial, policy, truth)
+        yield truth, trials
+
+
+def choose_effort(judge: Bounds, truth: Tensor, trials: Trials, L: int | None = None, gap: float = 0.01) -> Effort:
+    """The cheapest way to bring the bounds within about `gap`, judged on pilot rollouts that are then discarded."""
+    trial = judge.trial
+    trial.switch.on = False
+    most = _affordable(trial, 200 if trial.looped else 2048)
+    if trial.looped:
+        return Effort(L or max(16, int(most)))
+    # A history that gains g nats leaves a gap of about log(1 + e^g / L).
+    first = Effort(int(min(2048, max(64, most))))
+    gains = judge(truth, trials, first, joint_only=True)[1]
+    fitted = Effort(L or 1024, particles=512 if trial.cost * trial.T < 3000 else 128, moves=max(6, trial.prior.size))
+    for size in [L] if L else [2**power for power in range(10, 19)]:
+        enough = torch.nn.functional.softplus(gains - math.log(size)).mean() < gap
+        if (enough and Effort(size).terms(trial.T) < fitted.terms(trial.T)) or (size > most and not trial.prior.has_density):
+            return Effort(size)
+    return fitted if trial.prior.has_density else Effort(size)
+
+
+def default_rollouts(trial: Trial, effort: Effort, seconds: float = _SECONDS) -> int:
+    each = (effort.terms(trial.T) * (3 if trial.targeted else 1) + 1e4 * trial.T * (not trial.looped)) * trial.cost * 1e-9
+    count = min(32768, max(200 if trial.looped else 256, seconds / each))
+    return int(count) if trial.looped else 2 ** int(math.log2(count))
+
+
+def measure(
+    judge: Bounds, batches: Iterator[tuple[Tensor, Trials]], rollouts: int, effort: Effort, bounds: str, progress: bool
+) -> Estimate:
+    """Rollouts share contrastives only within small groups, so the errors come from the spread between groups."""
+    trial = judge.trial
+    trial.switch.on = rollouts * effort.terms(trial.T) * trial.cost > 3e8
+    group = 1 if trial.looped else 2 ** int(math.log2(max(1, min(64, rollouts / 32))))
+    sums, counts = [], []
+    with tqdm(total=rollouts, desc="evaluate", unit="rollout", disable=not progress, delay=3, leave=False) as bar:
+        for truth, trials in batches:
+            for start in range(0, len(truth), group):
+                count = min(group, len(truth) - start)
+                rows = (start + torch.arange(group)).clamp(max=len(truth) - 1)  # one shape, so one compilation
+                sums.append(judge(truth[rows], trials.rows(rows), effort)[:, :count].sum(1))
+                counts.append(count)
+                bar.update(count)
+    totals, sizes = torch.stack(sums), torch.tensor(counts)[:, None]
+    mean = totals.sum(0) / rollouts
+    error = ((totals - sizes * mean).square().sum(0) * len(sums) / (len(sums) - 1)).sqrt() / rollouts
+    (lower, upper), (lower_se, upper_se) = mean.tolist(), error.nan_to_num(math.inf, math.inf).tolist()
+    return Estimate(lower, lower_se, upper, upper_se, rollouts, effort.L, bounds, trial.T)
+
+
+def _affordable(trial: Trial, rollouts: int) -> float:
+    """How many contrastives that many rollouts can have in the default time."""
+    return _SECONDS * 1e9 / (trial.cost * trial.T * rollouts * (2 if trial.targeted else 1))

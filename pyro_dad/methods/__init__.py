@@ -1,0 +1,1 @@
+"""Gradient estimators, bounds and the particle posterior. All work on a traced `Trial`, never on Pyro itself."""

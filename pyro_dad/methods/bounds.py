@@ -1,0 +1,108 @@
+"""Lower and upper bounds on the information in each history.
+
+With θ₀ the latents that made the history h, contrastives θ₁…θ_L drawn from any q that has not seen θ₀, and weights
+w = p(θ) p(h | θ) / q(θ):
+
+    lower = log p(h | θ₀) - log mean(w₀, w₁, …, w_L)        upper = log p(h | θ₀) - log mean(w₁, …, w_L)
+
+Their expectations lie either side of the information. With q the prior they are the sPCE and sNMC of Foster et al.
+(2021), and the lower one cannot pass log(L + 1).
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+from ..tracing.sites import Trials
+from ..tracing.trial import Trial
+from .particles import Particles
+from .proposal import Mixture
+
+_TERMS_AT_ONCE = 2**22
+_FROM_PRIOR = 0.05
+
+
+class Effort(NamedTuple):
+    """L contrastives: from the prior if `particles` is 0, else from a proposal fitted to that many by SMC."""
+
+    L: int
+    particles: int = 0
+    moves: int = 8
+
+    def terms(self, T: int) -> float:
+        """Roughly how many likelihood terms one history costs, counting SMC's overheads as terms too."""
+        return T * self.L if not self.particles else (T + 40) * (4 * self.L + 20 * self.particles * self.moves)
+
+
+class Bounds:
+    """Bounds for one model. With targets θ and nuisance ψ, they use I(θ; h) = I(θ, ψ; h) - I(ψ; h | θ)."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self._joint = Particles(trial)
+        self._conditional = Particles(trial, given_targets=True) if trial.targeted else None
+
+    @torch.no_grad()
+    def __call__(self, truth: Tensor, trials: Trials, effort: Effort, joint_only: bool = False) -> Tensor:
+        """(2, n) lower and upper values, for a group of histories that may share their contrastives."""
+        found = self._bounds(self._joint, truth, trials, effort)
+        if self._conditional and not joint_only:
+            found = found - self._bounds(self._conditional, truth, trials, effort).flip(0)
+        return found
+
+    @torch.no_grad()
+    def by_trial(self, truth: Tensor, trials: Trials, effort: Effort) -> Tensor:
+        """(t, n): the lower value after each trial, which rises to the one for the whole history."""
+        prefixes = torch.ones(trials.weights.shape[1], 1, dtype=truth.dtype).expand(-1, trials.weights.shape[1]).tril()
+        return torch.stack([self(truth, trials._replace(weights=trials.weights * p), effort)[0] for p in prefixes])
+
+    def _bounds(self, source: Particles, truth: Tensor, trials: Trials, effort: Effort) -> Tensor:
+        n, t = trials.weights.shape
+        own = source.total_eagerly(truth[..., None], trials)
+        proposal = None
+        if effort.particles:
+            cloud = source.absorb(source.draw(effort.particles, truth, n), trials, moves=effort.moves)
+            proposal = Mixture(cloud.particles[:, source.free])
+        # Compiled kernels fuse the trial axis away, so they can take far more contrastives at a time.
+        held = max(self.trial.prior.size, 16 if proposal else t * self.trial.width // (8 if self.trial.switch.on else 1))
+        most = effort.particles or max(1, _TERMS_AT_ONCE // (n * held))
+        chunk = most if proposal else math.ceil(effort.L / math.ceil(effort.L / most))
+        total = torch.full((n,), -math.inf, dtype=torch.float64)
+        for done in range(0, effort.L, chunk):
+            particles = self._contrastives(source, proposal, truth, chunk)
+            weights = self._log_weights(source, proposal, particles, source.total(particles, trials))
+            total = total.logaddexp(weights[:, : effort.L - done].logsumexp(1).double())
+        if total.isnan().any() or not own.isfinite().all():
+            self._explain(particles, trials)
+        with_truth = total.logaddexp(self._log_weights(source, proposal, truth[..., None], own)[:, 0].double())
+        return own[:, 0] - torch.stack([with_truth - math.log(effort.L + 1), total - math.log(effort.L)])
+
+    @staticmethod
+    def _contrastives(source: Particles, proposal: Mixture | None, truth: Tensor, count: int) -> Tensor:
+        if proposal is None:
+            return source.draw(count, truth)
+        particles = source.draw(count, truth).expand(len(truth), -1, -1).clone()
+        fitted = torch.rand(len(truth), 1, count) >= _FROM_PRIOR
+        particles[:, source.free] = proposal.sample(count).to(truth.dtype).where(fitted, particles[:, source.free])
+        return particles
+
+    @staticmethod
+    def _log_weights(source: Particles, proposal: Mixture | None, particles: Tensor, scores: Tensor) -> Tensor:
+        if proposal is None:
+            return scores
+        prior = source.log_prior(particles).double()
+        fitted = proposal.log_density(particles[:, source.free]) + math.log1p(-_FROM_PRIOR)
+        weights = scores + prior - fitted.logaddexp(prior + math.log(_FROM_PRIOR))
+        # Heavy tails reach latents that overflow the model, where the prior has no mass to speak of.
+        return weights.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def _explain(self, particles: Tensor, trials: Trials) -> None:
+        few = particles[:1, :, : 2**16 // trials.weights.numel() + 1].mT[:, None]
+        self.trial.require_valid(few, trials.designs[:, :, None], trials.contexts[:, :, None])
+        raise ModelError(
+            f"The density of {' and '.join(map(repr, self.trial.outcomes.names))} is not finite for some draws of "
+            "the prior. Keep its parameters finite and in range everywhere, or write the model in float64."
+        )
