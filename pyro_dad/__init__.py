@@ -1,7 +1,26 @@
-from . import models, networks
-from .errors import ModelError
+"""Deep Adaptive Design for ordinary Pyro models."""
+
+from . import distributions, models, networks
+from .errors import DesignWarning, ModelError
+from .evaluation import Estimate, evaluate
+from .fitting import fit
 from .history import History
-from .policy import Policy
-from .tracing.declaration import experiment
-from .evaluation import evaluate
 from .loss import SequentialPCE
+from .policy import Policy
+from .tracing.declaration import Past, experiment
+
+__all__ = [
+    "DesignWarning",
+    "Estimate",
+    "History",
+    "ModelError",
+    "Past",
+    "Policy",
+    "SequentialPCE",
+    "distributions",
+    "evaluate",
+    "experiment",
+    "fit",
+    "models",
+    "networks",
+]

@@ -41,7 +41,9 @@ def _same_bounds(ours: DesignSpace, theirs: DesignSpace) -> bool:
             position = space.advance(position, design, design.new_ones(2, space.outcomes.size))
             found.append(torch.cat([design, allowed], 1).double())
     moving = [not site.discrete and not math.isfinite(site.upper - site.lower) for site in ours.designs]
-    return not (any(moving) or ours.weigh) or torch.allclose(torch.cat(found[:2]), torch.cat(found[2:]), 1e-4, equal_nan=True)
+    return not (any(moving) or ours.weigh) or torch.allclose(
+        torch.cat(found[:2]), torch.cat(found[2:]), 1e-4, equal_nan=True
+    )
 
 
 def _close(a: float, b: float) -> bool:

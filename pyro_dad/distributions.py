@@ -35,7 +35,9 @@ class TruncatedNormal(TorchDistribution):
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}  # noqa: RUF012
     has_rsample = True
 
-    def __init__(self, loc: Any, scale: Any, low: Any = None, high: Any = None, validate_args: bool | None = None) -> None:
+    def __init__(
+        self, loc: Any, scale: Any, low: Any = None, high: Any = None, validate_args: bool | None = None
+    ) -> None:
         self.loc, self.scale, *_ = broadcast_all(loc, scale, *(end for end in (low, high) if end is not None))
         self.low, self.high = low, high
         super().__init__(self.loc.shape, validate_args=validate_args)
@@ -82,7 +84,9 @@ class Censored(TorchDistribution):
 
     arg_constraints = {}  # noqa: RUF012
 
-    def __init__(self, base: td.Distribution, low: Any = None, high: Any = None, validate_args: bool | None = None) -> None:
+    def __init__(
+        self, base: td.Distribution, low: Any = None, high: Any = None, validate_args: bool | None = None
+    ) -> None:
         if base.event_shape or base.support.is_discrete:  # type: ignore[union-attr]
             raise ValueError("Censored takes a continuous scalar distribution. Call to_event on the result instead.")
         self.base_dist, self.low, self.high = base, low, high

@@ -86,7 +86,9 @@ class CandidateCodebook(nn.Module):
         probes = values.shape[1]
         x = torch.zeros(1, 1, space.free, dtype=trial.dtype)
         designs = space.decode(x, torch.arange(count)[:, None], contexts)
-        scores = trial.log_likelihood(trial.prior.sample(1, probes), designs, survey.part(trial.outcomes, values), contexts)
+        scores = trial.log_likelihood(
+            trial.prior.sample(1, probes), designs, survey.part(trial.outcomes, values), contexts
+        )
         scores = scores.double().nan_to_num(-1e4).clamp(-1e4, 1e4).asinh()
         allowed = space.base_weights > -math.inf
         scores = (scores - scores[allowed].mean(0)) * allowed[:, None]

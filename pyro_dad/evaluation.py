@@ -119,13 +119,17 @@ def choose_effort(judge: Bounds, truth: Tensor, trials: Trials, L: int | None = 
     fitted = Effort(L or 1024, particles=512 if trial.cost * trial.T < 3000 else 128, moves=max(6, trial.prior.size))
     for size in [L] if L else [2**power for power in range(10, 19)]:
         enough = torch.nn.functional.softplus(gains - math.log(size)).mean() < gap
-        if (enough and Effort(size).terms(trial.T) < fitted.terms(trial.T)) or (size > most and not trial.prior.has_density):
+        if (enough and Effort(size).terms(trial.T) < fitted.terms(trial.T)) or (
+            size > most and not trial.prior.has_density
+        ):
             return Effort(size)
     return fitted if trial.prior.has_density else Effort(size)
 
 
 def default_rollouts(trial: Trial, effort: Effort, seconds: float = _SECONDS) -> int:
-    each = (effort.terms(trial.T) * (3 if trial.targeted else 1) + 1e4 * trial.T * (not trial.looped)) * trial.cost * 1e-9
+    each = (
+        (effort.terms(trial.T) * (3 if trial.targeted else 1) + 1e4 * trial.T * (not trial.looped)) * trial.cost * 1e-9
+    )
     count = min(32768, max(200 if trial.looped else 256, seconds / each))
     return int(count) if trial.looped else 2 ** int(math.log2(count))
 

@@ -17,7 +17,10 @@ def flatten(history: History, space: DesignSpace) -> tuple[Trials, tuple[int, ..
     if not history.designs and not history.outcomes:
         empty = [torch.zeros(1, 0, layout.size, dtype=layout.dtype) for layout in (space.designs, space.outcomes)]
         return Trials.of(*empty), ()
-    designs, outcomes = _pack("design", history.designs, space.designs), _pack("outcome", history.outcomes, space.outcomes)
+    designs, outcomes = (
+        _pack("design", history.designs, space.designs),
+        _pack("outcome", history.outcomes, space.outcomes),
+    )
     shape = tuple(designs.shape[:-1])
     missed = torch.zeros(shape, dtype=torch.bool) if history.missed is None else history.missed
     if not outcomes.shape[:-1] == missed.shape == shape:

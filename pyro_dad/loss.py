@@ -131,14 +131,18 @@ class SequentialPCE(ELBO):
         smooth = not (trial.scored or space.finite or jumps.design or jumps.outcome)
         name = self.gradient if self.gradient != "auto" else "posterior-pathwise" if smooth else "stepwise"
         if name == "pathwise" and not smooth:
-            raise _no_gradient(trial, name, (*trial.scored, *(trial.outcomes.names if jumps.outcome and not randomised else ())))
+            raise _no_gradient(
+                trial, name, (*trial.scored, *(trial.outcomes.names if jumps.outcome and not randomised else ()))
+            )
         if name == "enumerate" and (randomised or space.finite):
             raise _no_gradient(trial, name, ())
         sizes = {**_default_sizes(trial, name), **self._sizes}
         batch, L, draws, moves = (sizes[key] for key in ("batch", "L", "draws", "moves"))
         if name == "stepwise":
             roller = Roller(trial, policy, False, randomised, clip=False, overrides=self.overrides)
-            return name, Stepwise(trial, roller, batch, L, draws, moves, sizes["rivals"], reparameterised=not any(jumps))
+            return name, Stepwise(
+                trial, roller, batch, L, draws, moves, sizes["rivals"], reparameterised=not any(jumps)
+            )
         plain = name != "posterior-pathwise"
         roller = Roller(trial, policy, name.endswith("pathwise"), randomised, clip=not plain)
         if name.endswith("pathwise"):

@@ -67,7 +67,9 @@ class Bounds:
             cloud = source.absorb(source.draw(effort.particles, truth, n), trials, moves=effort.moves)
             proposal = Mixture(cloud.particles[:, source.free])
         # Compiled kernels fuse the trial axis away, so they can take far more contrastives at a time.
-        held = max(self.trial.prior.size, 16 if proposal else t * self.trial.width // (8 if self.trial.switch.on else 1))
+        held = max(
+            self.trial.prior.size, 16 if proposal else t * self.trial.width // (8 if self.trial.switch.on else 1)
+        )
         most = effort.particles or max(1, _TERMS_AT_ONCE // (n * held))
         chunk = most if proposal else math.ceil(effort.L / math.ceil(effort.L / most))
         total = torch.full((n,), -math.inf, dtype=torch.float64)

@@ -23,7 +23,9 @@ class OneStep:
     def __init__(self, trial: Trial, sampled: int, reparameterised: bool = False) -> None:
         self.trial, self.sampled, self.reparameterised = trial, sampled, reparameterised
         sites = trial.outcomes.sites
-        count = math.prod((site.upper - site.lower + 1) ** min(site.size, 8) if site.discrete else math.inf for site in sites)
+        count = math.prod(
+            (site.upper - site.lower + 1) ** min(site.size, 8) if site.discrete else math.inf for site in sites
+        )
         few = count <= (4 if trial.looped else _MOST_SUMMED_OUTCOMES)
         self.values = trial.outcome_values() if few else None
         self._summed, self._scores = trial.kernel(self._summed_eagerly), trial.kernel(self._scores_eagerly)
@@ -56,7 +58,10 @@ class OneStep:
     def _summed_eagerly(self, particles: Tensor, designs: Tensor, contexts: Tensor) -> tuple[Tensor, Tensor]:
         assert self.values is not None
         scores = self.trial.log_likelihood(
-            particles.mT[:, None, None], designs[:, :, None, None], self.values[None, None, :, None], contexts[:, None, None, None]
+            particles.mT[:, None, None],
+            designs[:, :, None, None],
+            self.values[None, None, :, None],
+            contexts[:, None, None, None],
         ).clamp(min=-1e30)
         chances = scores.exp()
         predicted = chances.mean(3)
@@ -69,6 +74,9 @@ class OneStep:
     ) -> tuple[Tensor, Tensor]:
         own = self.trial.log_likelihood(source, designs[:, :, None], outcomes, contexts[:, None, None])
         scores = self.trial.log_likelihood(
-            particles.mT[:, None, None], designs[:, :, None, None], outcomes[:, :, :, None], contexts[:, None, None, None]
+            particles.mT[:, None, None],
+            designs[:, :, None, None],
+            outcomes[:, :, :, None],
+            contexts[:, None, None, None],
         )
         return own, log_mean_exp(scores)

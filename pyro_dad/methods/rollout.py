@@ -52,9 +52,14 @@ class Roller:
             if self.clip and point.requires_grad:
                 point.register_hook(_clip_each_rollout)
             # Every trial then looks the same to the compiler, which would otherwise treat the first apart.
-            memory, position = tree_map(_differentiable, memory), position._replace(context=_differentiable(position.context))
+            memory, position = (
+                tree_map(_differentiable, memory),
+                position._replace(context=_differentiable(position.context)),
+            )
             given = () if forced is None else (forced[:, t],)
-            point, memory, position, made = self._step(_differentiable(point), memory, position, u, overridden[:, t], *given)
+            point, memory, position, made = self._step(
+                _differentiable(point), memory, position, u, overridden[:, t], *given
+            )
             steps.append(made)
         design, outcome, centre, x, index, log_shares = (torch.stack(field, 1) for field in zip(*steps))
         return Rollout(Trials.of(design, outcome), centre, x, index, log_shares, overridden)
@@ -78,7 +83,13 @@ class Roller:
         return torch.rand(n, T) < 3 * self.overrides * (torch.arange(n) % 3 == 0)[:, None]
 
     def _step_eagerly(
-        self, point: Tensor, memory: Any, position: Position, u: Tensor, overridden: Tensor, outcome: Tensor | None = None
+        self,
+        point: Tensor,
+        memory: Any,
+        position: Position,
+        u: Tensor,
+        overridden: Tensor,
+        outcome: Tensor | None = None,
     ) -> tuple[Tensor, Any, Position, tuple[Tensor, ...]]:
         policy, space, n = self.policy, self.space, len(point)
         x = centre = point[:, : space.free]

@@ -24,7 +24,15 @@ class Stepwise(Estimator):
     """
 
     def __init__(
-        self, trial: Trial, roller: Roller, batch: int, L: int, draws: int, moves: int, rivals: int, reparameterised: bool
+        self,
+        trial: Trial,
+        roller: Roller,
+        batch: int,
+        L: int,
+        draws: int,
+        moves: int,
+        rivals: int,
+        reparameterised: bool,
     ) -> None:
         super().__init__(trial, roller, batch, L)
         self.draws, self.moves = draws, moves
@@ -56,9 +64,13 @@ class Stepwise(Estimator):
             surrogate = surrogate + (centred(gains, 2) * chosen).mean(2).sum(1)
         if self.curiosity and self.roller.space.finite:
             shares = rollout.log_shares.clamp(min=-60)
-            surrogate = surrogate - self.curiosity * information.mean() / T * gradient_only((shares.exp() * shares).sum((1, 2)))
+            surrogate = surrogate - self.curiosity * information.mean() / T * gradient_only(
+                (shares.exp() * shares).sum((1, 2))
+            )
         if self.look_ahead and T > 1:
-            surrogate = surrogate + self.look_ahead * self._later(truth, rollout, chosen[..., 0], gains[..., 0], own_gains[..., 0])
+            surrogate = surrogate + self.look_ahead * self._later(
+                truth, rollout, chosen[..., 0], gains[..., 0], own_gains[..., 0]
+            )
         return Objective(surrogate.mean(), information[proposed.all(1)].mean())
 
     def _later(self, truth: Tensor, rollout: Rollout, chosen: Tensor, gains: Tensor, own_gains: Tensor) -> Tensor:
@@ -68,7 +80,9 @@ class Stepwise(Estimator):
         surrogate = to_go(gains) * chosen
         if self.roller.space.free and not self.roller.randomised:
             # An outcome's score depends on θ₀, so its reward must be θ₀'s own share of the later gains.
-            surrogate = surrogate + to_go(own_gains) * gradient_only(self._own(truth[..., None], rollout.trials)[..., 0])
+            surrogate = surrogate + to_go(own_gains) * gradient_only(
+                self._own(truth[..., None], rollout.trials)[..., 0]
+            )
         return surrogate.sum(1)
 
     def _rivals(self, rollout: Rollout) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +113,9 @@ class Stepwise(Estimator):
             torch.add(before[:, t - 1, :-1], each[:, t - 1], out=before[:, t, :-1])
         before[:, 1:, -1:] = own[:, :-1].cumsum(1)
         index = torch.cat([torch.full((n, T, 1), self.L), resample(before, self.draws - 1)], 2)
-        particles = torch.where(index.flatten(1)[:, None] == self.L, truth, take(pool, index.flatten(1).clamp(max=self.L - 1)))
+        particles = torch.where(
+            index.flatten(1)[:, None] == self.L, truth, take(pool, index.flatten(1).clamp(max=self.L - 1))
+        )
         particles = particles.unflatten(2, (T, self.draws)).transpose(1, 2).reshape(n * T, -1, self.draws)
         return self._spread_out(source, particles, trials, (index[..., 1:] == self.L).float().mean(2).flatten())
 

@@ -140,5 +140,3 @@ class Enumerate(Estimator):
         chances = scores[:, : known.shape[1]].exp()
         gain = (chances * (known - log_mean_exp(scores)[:, None])).sum(0).mean()
         return Objective(gain, gain.detach())
-
-

@@ -126,7 +126,9 @@ def list_values(name: str, fn: Any, span: range) -> Tensor:
     elif base.event_shape:
         total, kinds = int(torch.as_tensor(base.total_count).max()), base.event_shape[0]
         _require_few(name, math.comb(total + kinds - 1, kinds - 1))
-        bars = torch.tensor([(-1, *c, total + kinds - 1) for c in itertools.combinations(range(total + kinds - 1), kinds - 1)])
+        bars = torch.tensor(
+            [(-1, *c, total + kinds - 1) for c in itertools.combinations(range(total + kinds - 1), kinds - 1)]
+        )
         one = bars.diff(dim=1) - 1
     else:
         _require_few(name, len(span))

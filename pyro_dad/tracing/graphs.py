@@ -227,8 +227,6 @@ def _fold_constants(module: fx.GraphModule, example: list[Tensor]) -> None:
     module.recompile()
 
 
-
-
 def _drop_identities(module: fx.GraphModule) -> None:
     """With no mutation left, copies are needless, and whether a reshape is a view no longer matters."""
     neutral = {aten.mul.Tensor: 1, aten.div.Tensor: 1, aten.add.Tensor: 0, aten.sub.Tensor: 0}

@@ -40,7 +40,10 @@ def find_jumps(trial: Trial) -> Jumps:
     designs = trial.designs.columns(discrete=False)
     outcomes = torch.tensor([site.name not in trial.scored for site in trial.outcomes for _ in range(site.size)])
     clock = torch.zeros(2, dtype=torch.bool)
-    past_designs, past_outcomes = torch.cat([clock, designs, outcomes & False]), torch.cat([clock, designs & False, outcomes])
+    past_designs, past_outcomes = (
+        torch.cat([clock, designs, outcomes & False]),
+        torch.cat([clock, designs & False, outcomes]),
+    )
     likelihood = trial.prior.coordinates(u), survey.part(survey.per_trial, values), design, outcome, context
     decoding = space.centre + space.spread * x, space.candidates[index], context
 
@@ -74,7 +77,9 @@ def _jumps(fn: Batched, args: tuple[Tensor, ...], movable: dict[int, Tensor]) ->
     inputs = _exposing(fn, [node.all_input_nodes[0] for node in steps if _is_stair(node)])
 
     def at(share: Tensor, view: Batched = probe) -> Tensor:
-        mixed = [torch.where(movable[i], a.lerp(a.roll(1, 0), share), a) if i in movable else a for i, a in enumerate(args)]
+        mixed = [
+            torch.where(movable[i], a.lerp(a.roll(1, 0), share), a) if i in movable else a for i, a in enumerate(args)
+        ]
         return view(*mixed).double().nan_to_num(torch.nan, 1e30, -1e30)
 
     width = fn(*(arg[:1] for arg in args)).shape[-1]

@@ -76,7 +76,13 @@ def _prepare(fn: Callable[..., Result], example: list[Tensor]) -> Callable[..., 
         return fn
     graph, constants = _lift_constants(recorded)
     inputs += constants
-    key = graph.code, torch.is_grad_enabled(), torch.get_num_threads(), _signature(inputs), *(t.stride() for t in inputs)
+    key = (
+        graph.code,
+        torch.is_grad_enabled(),
+        torch.get_num_threads(),
+        _signature(inputs),
+        *(t.stride() for t in inputs),
+    )
     _compiled[key] = run = _compiled.pop(key, None) or _compile(graph, inputs)
     if len(_compiled) > _MOST_COMPILED:
         _compiled.popitem(last=False)

@@ -124,7 +124,9 @@ class Trial:
     def scored(self) -> tuple[str, ...]:
         """The outcomes whose draws carry no gradient."""
         survey = self.survey
-        mixed = set(survey.per_trial.names).intersection(survey.dependants(survey.designs.names + survey.outcomes.names, past=True))
+        mixed = set(survey.per_trial.names).intersection(
+            survey.dependants(survey.designs.names + survey.outcomes.names, past=True)
+        )
         plain = tuple(s.name for s in self.outcomes if s.discrete or not core(survey.distributions[s.name]).has_rsample)
         return self.outcomes.names if mixed or (plain and survey.per_trial.names) else plain
 
@@ -139,7 +141,10 @@ class Trial:
 
     def _list(self, layout: Layout) -> Tensor:
         survey = self.survey
-        tables = [list_values(n, survey.distributions[n], survey.span(n, margin=layout is survey.per_trial)) for n in layout.names]
+        tables = [
+            list_values(n, survey.distributions[n], survey.span(n, margin=layout is survey.per_trial))
+            for n in layout.names
+        ]
         return combine(" and ".join(layout.names), tables).to(self.dtype)
 
     def _summed(self, density: Batched, u: Tensor, *row: Tensor) -> Tensor:
