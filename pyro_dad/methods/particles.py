@@ -13,7 +13,8 @@ from torch import Tensor
 from ..tracing.sites import Trials
 from ..tracing.trial import Trial
 
-_MOST_STAGES = 300
+_MOST_STAGES = 500
+_KEPT = 0.8  # the share of the effective sample size that one stage of tempering keeps
 
 
 class Cloud(NamedTuple):
@@ -78,7 +79,7 @@ class Particles:
     def absorb(self, particles: Tensor, trials: Trials, seen: Tensor | None = None, moves: int = 8) -> Cloud:
         """Tempered SMC, from the posterior that weighs the trials by `seen` (the prior, by default) to the full one.
 
-        Each stage raises the new trials' likelihood to a power that halves the effective sample size, resamples, and
+        Each stage raises the new trials' likelihood to a power that costs a little of the effective sample size, resamples, and
         makes `moves` Metropolis steps.
         """
         seen = torch.zeros_like(trials.weights) if seen is None else seen
@@ -90,7 +91,7 @@ class Particles:
             if stage == 0 and (scores == -math.inf).float().mean(1).max() > 0.9 and new.weights.any(0).sum() > 1:
                 return self._absorb_in_turn(particles, trials, seen, moves)
             left = 1 - power
-            step = _halving_step(scores, left) if stage + 1 < _MOST_STAGES else left
+            step = _next_power(scores, left) if stage + 1 < _MOST_STAGES else left
             log_weights = torch.where(step > 0, step * scores, 0)
             log_evidence = log_evidence + log_weights.logsumexp(1) - math.log(scores.shape[1])
             power = torch.where(step < left, power + step, 1)
@@ -111,10 +112,10 @@ class Particles:
         return Cloud(particles, log_evidence)
 
 
-def _halving_step(scores: Tensor, most: Tensor) -> Tensor:
-    """The power, up to `most`, at which weights exp(power * scores) keep half of the possible particles effective."""
+def _next_power(scores: Tensor, most: Tensor) -> Tensor:
+    """The power, up to `most`, at which weights exp(power * scores) keep enough of the possible particles effective."""
     scores = (scores - scores.amax(1, keepdim=True)).nan_to_num(0.0, neginf=-math.inf)
-    wanted = 0.5 * (scores > -math.inf).sum(1, keepdim=True)
+    wanted = _KEPT * (scores > -math.inf).sum(1, keepdim=True)
 
     def enough(power: Tensor) -> Tensor:
         weights = (power * scores).exp()
@@ -144,10 +145,6 @@ def log_mean_exp(values: Tensor) -> Tensor:
     return values.logsumexp(-1) - math.log(values.shape[-1])
 
 
-def _some_coordinates(shape: tuple[int, ...], share: float | Tensor) -> Tensor:
-    return (torch.rand(shape) < share) | (shape[-2] == 1)
-
-
 def blind_jumps(particles: Tensor, steps: int) -> Tensor:
     """Jumps that assume nothing of the posterior: their size is log-uniform over three decades.
 
@@ -156,19 +153,25 @@ def blind_jumps(particles: Tensor, steps: int) -> Tensor:
     n, size, count = particles.shape
     scale = 2 * (-7 * torch.rand(steps, n, 1, count, dtype=particles.dtype)).exp()
     shape = (steps, 1, size, count)  # histories are independent, so they can share directions
-    return scale * (torch.randn(shape, dtype=particles.dtype) * _some_coordinates(shape, 0.5))
+    return scale * (torch.randn(shape, dtype=particles.dtype) * ((torch.rand(shape) < 0.5) | (size == 1)))
 
 
 def population_jumps(particles: Tensor, steps: int) -> Tensor:
     """Differential evolution: differences between particles have the posterior's own scales and correlations.
 
-    Some jumps take a whole difference, which hops between modes. Some move only a few coordinates.
+    A few jumps take a whole difference, which hops between modes, and the rest shrink it by up to 50 times. Most move
+    only a run of neighbouring coordinates, which tend to belong together. Blind jumps revive a collapsed population.
     """
-    _, size, count = particles.shape
-    first, second = (particles[:, :, torch.randint(count, (steps, count))].movedim(2, 0) for _ in range(2))
+    n, size, count = particles.shape
     shape = (steps, 1, 1, count)
-    scale = torch.where(torch.rand(shape) < 0.1, 1.0, 2.4 / math.sqrt(2 * size) * (-2.5 * torch.rand(shape) ** 2).exp())
-    moved = _some_coordinates((steps, 1, size, count), torch.where(torch.rand(shape) < 0.6, 1.0, 0.5))
-    jumps = ((first - second) * (scale * moved)).contiguous()
-    jumps[0] += 0.05 * blind_jumps(particles, 1)[0]  # revives a population that has collapsed to one point
+    shrunk = 2.4 / math.sqrt(2 * size) * (-4 * torch.rand(shape) ** 1.5).exp()
+    scales = torch.where(torch.rand(shape) < 0.1, 1.0, shrunk)
+    ends, place = torch.randint(size, (2, *shape)), torch.arange(size)[:, None]
+    moved = (place >= ends.amin(0)) & (place <= ends.amax(0)) | (torch.rand(shape) < 0.35)
+    shuffled = particles[:, :, torch.randperm(count)].repeat(1, 1, 2)
+    jumps = particles.new_empty(steps, n, size, count)
+    for jump, (first, second) in zip(jumps, torch.randint(count, (steps, 2)).tolist()):
+        torch.sub(shuffled[..., first : first + count], shuffled[..., second : second + count], out=jump)
+    jumps *= scales * moved
+    jumps[:1] = blind_jumps(particles, 1)
     return jumps

@@ -1,7 +1,7 @@
 """Records a batched computation once for each shape, and compiles it."""
 
-import functools
-import warnings
+import math
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from ..errors import ModelError, warn
+from ..errors import ModelError
 from ..process import seeded
 
 Result = TypeVar("Result")
@@ -21,10 +21,19 @@ _compiled: OrderedDict[Any, Callable[..., Any]] = OrderedDict()
 
 
 class Switch:
-    """Whether a job's kernels compile. That costs a second or more each, which short jobs do not win back."""
+    """Whether a job's kernels compile. That costs seconds each, which short jobs do not win back.
 
-    def __init__(self, on: bool = False) -> None:
-        self.on = on
+    After the `time.monotonic()` of `until`, kernels use code that is already compiled, but wait for no more.
+    """
+
+    def __init__(self) -> None:
+        self.on = False
+        self.until = math.inf
+
+
+def is_warm() -> bool:
+    """Whether this process has compiled anything, and so may hold code to reuse."""
+    return bool(_compiled)
 
 
 class Kernel(Generic[Result]):
@@ -48,7 +57,9 @@ class Kernel(Generic[Result]):
             if len(self._versions) >= _MOST_SHAPES:  # such as a network whose state grows with each trial
                 return self.fn(*args)
             with seeded(0):
-                self._versions[key] = _prepare(lambda *flat: self.fn(*pytree.tree_unflatten(flat, structure)), leaves)
+                self._versions[key] = _prepare(
+                    lambda *flat: self.fn(*pytree.tree_unflatten(flat, structure)), leaves, self.switch.until
+                )
         return self._versions[key](*leaves)
 
 
@@ -56,7 +67,7 @@ def _signature(tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple((t.shape, t.dtype, t.device, t.requires_grad) for t in tensors)
 
 
-def _prepare(fn: Callable[..., Result], example: list[Tensor]) -> Callable[..., Result]:
+def _prepare(fn: Callable[..., Result], example: list[Tensor], until: float) -> Callable[..., Result]:
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
     structures = []
@@ -83,9 +94,13 @@ def _prepare(fn: Callable[..., Result], example: list[Tensor]) -> Callable[..., 
         _signature(inputs),
         *(t.stride() for t in inputs),
     )
-    _compiled[key] = run = _compiled.pop(key, None) or _compile(graph, inputs)
-    if len(_compiled) > _MOST_COMPILED:
-        _compiled.popitem(last=False)
+    if key not in _compiled and time.monotonic() < until:
+        from .compiler import compile_graph  # slow to import
+
+        _compiled[key] = compile_graph(graph, inputs)
+        if len(_compiled) > _MOST_COMPILED:
+            _compiled.popitem(last=False)
+    run = _compiled.get(key, graph)
     return lambda *leaves: pytree.tree_unflatten(run(*leaves, *constants), structures[0])
 
 
@@ -106,34 +121,3 @@ def _lift_constants(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta = {}
     return fx.GraphModule(torch.nn.Module(), graph), [value for _, value in constants.values()]
-
-
-@functools.cache
-def has_compiler() -> bool:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        get_cpp_compiler()
-    except (RuntimeError, OSError):
-        warn("No C++ compiler was found, so pyro_dad runs uncompiled and several times slower. Install g++ or clang.")
-        return False
-    return True
-
-
-def _compile(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-    if not has_compiler():
-        return graph
-    options = {"compile_threads": 1, "size_asserts": False}
-    try:
-        with warnings.catch_warnings(), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-            warnings.simplefilter("ignore")  # torch's notices about its own internals
-            return torch._inductor.compile(fx.GraphModule(graph, _copy(graph.graph)), inputs, options)  # type: ignore[arg-type]
-    except Exception as error:
-        warn(f"torch could not compile part of this job, so that part runs more slowly: {str(error)[:300]}")
-        return graph
-
-
-def _copy(graph: fx.Graph) -> fx.Graph:
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    return copy
