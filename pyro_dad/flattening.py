@@ -9,6 +9,9 @@ from .history import History
 from .tracing.sites import Layout, Site, Trials
 from .tracing.space import DesignSpace
 
+_COMPARED_AT_ONCE = 2**22
+_MOST_LISTED = 12
+
 
 def flatten(history: History, space: DesignSpace) -> tuple[Trials, tuple[int, ...]]:
     """Checks a history against the model's sites. Returns it with one batch axis, and its own batch shape."""
@@ -65,21 +68,28 @@ def _pack(role: str, values: dict[str, Tensor], layout: Layout) -> Tensor:
     return layout.pack(shaped, leads.pop())
 
 
-def require_designs(space: DesignSpace, design: Tensor) -> None:
-    """Raises `ValueError` unless finite designs are members of their list, and continuous ones are numbers.
+def bad_designs(space: DesignSpace, design: Tensor) -> Tensor:
+    """Marks the entries of finite designs that are not in their list, and of continuous ones that are not numbers.
 
     A continuous design may lie outside the design space: what was really shown is what counts.
     """
     bad = ~design.isfinite()
-    if space.finite:
-        members = space.candidates[space.index(design.nan_to_num())]
-        bad |= (design != members) & space.designs.columns(discrete=True)
+    if not space.finite:
+        return bad
+    rows = design.nan_to_num().reshape(-1, design.shape[-1])
+    parts = rows.split(max(1, _COMPARED_AT_ONCE // space.candidates.numel()))
+    members = space.candidates[torch.cat([space.index(part) for part in parts])].reshape(design.shape)
+    return bad | ((design != members) & space.designs.columns(discrete=True))
+
+
+def require_designs(space: DesignSpace, design: Tensor) -> None:
+    """Raises `ValueError` if there are `bad_designs`."""
+    bad = bad_designs(space, design)
     if bad.any():
         site = space.designs[space.designs.first_flagged(bad)]
         place = space.designs.slices[site.name]
-        value = design[..., place][bad[..., place].any(-1)][0]
-        allowed = describe_values(site) if site.discrete else "a finite number"
-        raise ValueError(f"Design {site.name!r} cannot be {value.reshape(site.shape).tolist()}. It must be {allowed}.")
+        value = design[..., place][bad[..., place].any(-1)][0].reshape(site.shape).tolist()
+        raise ValueError(f"Design {site.name!r} cannot be {value}. It must be {allowed_values(space, site)}.")
 
 
 def require_outcomes(space: DesignSpace, design: Tensor, outcome: Tensor, context: Tensor) -> None:
@@ -93,6 +103,19 @@ def require_outcomes(space: DesignSpace, design: Tensor, outcome: Tensor, contex
             f"Outcome {site.name!r} cannot be {value} on trial {int(context[row, 0]) + 1}. "
             f"It must be {describe_values(site)}, within the support that the model gives it."
         )
+
+
+def allowed_values(space: DesignSpace, site: Site) -> str:
+    """What a design or an outcome may be, in words."""
+    if site.name not in space.designs.names:
+        return describe_values(site)
+    if not site.discrete:
+        return "a finite number"
+    values = space.candidates[:, space.designs.slices[site.name]].unique().tolist()
+    if len(values) > 2 and all(value == int(values[0]) + i for i, value in enumerate(values)):
+        return f"a whole number from {values[0]:.0f} up to {values[-1]:.0f}"
+    more = f", … {values[-1]:g}" if len(values) > _MOST_LISTED else ""
+    return "one of " + ", ".join(f"{value:g}" for value in values[:_MOST_LISTED]) + more
 
 
 def describe_values(site: Site) -> str:
