@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, fx
 
 from ..process import seeded
-from .graphs import Batched, aten, downstream
+from .graphs import Batched
+from .recording import downstream
+from .rewrites import aten
 from .space import REACH
 from .trial import Trial
 
