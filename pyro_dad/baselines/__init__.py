@@ -4,5 +4,7 @@ from .discounting import Badapted, Frye, Kirby
 from .given import Listed, Rule
 from .greedy import Greedy
 from .plain import Fixed, Random
+from .seqbed import SeqBED
+from .variational import Variational
 
-__all__ = ["Badapted", "Fixed", "Frye", "Greedy", "Kirby", "Listed", "Random", "Rule"]
+__all__ = ["Badapted", "Fixed", "Frye", "Greedy", "Kirby", "Listed", "Random", "Rule", "SeqBED", "Variational"]

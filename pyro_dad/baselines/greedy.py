@@ -16,6 +16,7 @@ from ..tracing.space import Position
 from .given import extended
 from .plain import supplied_trial
 from .search import Objective, Search
+from .target_gain import TargetGain
 from .tracker import Belief, Tracker
 
 _EXHAUSTIVE = 8e6  # nanoseconds, as `Trial.cost` predicts them, that trying every finite design may take
@@ -51,9 +52,9 @@ class Greedy(Strategy):
         self._tracker = Tracker(trial, count, moves=1 if trial.looped else min(16, 2 + trial.prior.size))
         self._scored = max(8, count // (2 if self._gain.outcomes <= 4 else 4))
         if trial.targeted:
-            self._scored = max(16, count // 8 * 8)
-            self._groups = math.gcd(self._scored, 4 if trial.looped else 32 if self._summed else 16)
-            self._nuisance_gain = OneStep(trial, sampled=max(1, self._gain.sampled // self._groups))
+            self._scored = max(32, count // 32 * 32)
+            self._groups = math.gcd(self._scored // 8, 32)
+            self._target_gain = TargetGain(self._gain, self._groups)
         self._search = self._plan(candidates)
 
     def _plan(self, candidates: int | None) -> Search:
@@ -71,7 +72,7 @@ class Greedy(Strategy):
     def terms(self) -> int:
         """About how many likelihood terms one whole experiment takes."""
         search, tracker = self._search, self._tracker
-        tried = (search.first + search.rounds * search.each) * (2 if self.trial.targeted else 1)
+        tried = search.first + search.rounds * search.each
         return self.T * (tried * self._gain.outcomes * self._scored + tracker.count * tracker.moves * self.T)
 
     def begin(self, n: int) -> Memory:
@@ -106,22 +107,19 @@ class Greedy(Strategy):
         return self._search(self._objective(belief, position.context), belief.trials, position)
 
     def _objective(self, belief: Belief, context: Tensor) -> Objective:
-        """One-step information. With targets θ and nuisance ψ, it is I(θ, ψ; y) - I(ψ; y | θ)."""
+        """The one-step information about the targets, for any designs."""
         n, targeted = len(context), self.trial.targeted
         if targeted:
             particles = self._tracker.grouped(belief, self._groups, self._scored // self._groups)
-            runs = particles.unflatten(2, (self._groups, -1)).transpose(1, 2).flatten(0, 1)
         else:
             particles = belief.draw(self._scored)
         noise = torch.Generator().manual_seed(fresh_seed()).get_state()
 
         def gain(designs: Tensor) -> Tensor:
             torch.set_rng_state(noise)  # every design meets the same draws, so that differences between them are sharp
-            found = self._gain(particles, designs, context)[0]
-            if not targeted:
-                return found
-            spread = (part.repeat_interleave(self._groups, 0) for part in (designs, context))
-            return found - self._nuisance_gain(runs, *spread)[0].unflatten(0, (n, -1)).mean(1)
+            if targeted:
+                return self._target_gain(particles, designs, context)
+            return self._gain(particles, designs, context)[0]
 
         def objective(designs: Tensor) -> Tensor:
             count, size = designs.shape[1], self._designs_at_once(n)
