@@ -3,14 +3,21 @@
 import math
 
 import torch
+from torch import Tensor
 
 from .errors import ModelError
+from .process import seeded
+from .tracing.densities import pick
 from .tracing.sites import Site
-from .tracing.space import DesignSpace
+from .tracing.space import REACH, DesignSpace
+
+_PROBES, _TRIALS = 32, 8
 
 
 def require_compatible(ours: DesignSpace, theirs: DesignSpace) -> None:
     """Raises `ModelError` unless a policy made for `ours` can run on a model with `theirs`. Priors may differ."""
+    if ours is theirs:
+        return
     for role, mine, other in (("design", ours.designs, theirs.designs), ("outcome", ours.outcomes, theirs.outcomes)):
         if mine.names != other.names:
             raise ModelError(f"The policy's {role} sites are {mine.names}, but the model's are {other.names}.")
@@ -23,27 +30,54 @@ def require_compatible(ours: DesignSpace, theirs: DesignSpace) -> None:
                     f"to {b.upper:g} in the model. Fit a policy for this design space."
                 )
     allowed = [space.candidates[space.base_weights > -math.inf].double() for space in (ours, theirs)]
-    if ours.max_uses != theirs.max_uses or not allowed[0].equal(allowed[1]) or not _same_bounds(ours, theirs):
+    same = ours.max_uses == theirs.max_uses and ours.free == theirs.free and allowed[0].equal(allowed[1])
+    if not (same and _within(ours, theirs) and _within(theirs, ours)):
         raise ModelError(
             f"The model and the policy allow different values of {' and '.join(map(repr, ours.designs.names))}. "
             "Fit a policy for this design space."
         )
 
 
-def _same_bounds(ours: DesignSpace, theirs: DesignSpace) -> bool:
-    """Whether bounds that move with the past, or with another design, agree over the first two trials."""
-    found = []
-    for space in (ours, theirs):
-        position, z = space.start(2), torch.tensor([[-1.0], [1.0]], dtype=space.designs.dtype).expand(2, space.free)
-        for _ in range(2):
-            allowed = space.log_weights(position) > -math.inf
-            design = space.to_design(z, space.candidates[allowed.int().argmax(1)], position.context)
-            position = space.advance(position, design, design.new_ones(2, space.outcomes.size))
-            found.append(torch.cat([design, allowed], 1).double())
-    moving = [not site.discrete and not math.isfinite(site.upper - site.lower) for site in ours.designs]
-    return not (any(moving) or ours.weigh) or torch.allclose(
-        torch.cat(found[:2]), torch.cat(found[2:]), 1e-4, equal_nan=True
-    )
+@torch.no_grad()
+@seeded(0)
+def _within(ours: DesignSpace, theirs: DesignSpace) -> bool:
+    """Whether `theirs` allows the designs that `ours` does, going by the first trials of a few random experiments.
+
+    Bounds may differ between elements, and move with the past or with another design.
+    """
+    position, dtype = ours.start(_PROBES), ours.designs.dtype
+    for t in range(_TRIALS):
+        other = position._replace(context=position.context.to(theirs.designs.dtype), uses=theirs.start(_PROBES).uses)
+        try:
+            weights = ours.log_weights(position)
+            index = pick(weights.nan_to_num(neginf=-math.inf))
+            x = (3 * torch.randn(_PROBES, ours.free, dtype=dtype)).clamp(-REACH, REACH)
+            design = ours.decode(x, index, position.context)
+            known = theirs.index(design.nan_to_num())
+            banned = theirs.log_weights(other).gather(1, known[:, None])[:, 0] == -math.inf
+            errors = [_round_trip(space, design, position.context) for space in (ours, theirs)]
+        except (IndexError, RuntimeError):
+            if t == 0:
+                raise
+            break  # a table that past.t indexes has ended
+        reached = design.isfinite().all(1) & (weights > -math.inf).any(1)
+        if not reached.any():
+            break
+        slack = 1e-5 * design.abs() + 1e-3 * (design - design.nanmedian(0).values).abs().nanmedian(0).values
+        outside = ((errors[0] <= slack) & ~(errors[1] <= 2 * slack)).any(1)
+        if (reached & (banned | outside)).any():
+            return False
+        outcome = torch.randint(2, (_PROBES, ours.outcomes.size), dtype=dtype)
+        position = ours.advance(position, design, outcome)
+    return True
+
+
+def _round_trip(space: DesignSpace, design: Tensor, context: Tensor) -> Tensor:
+    """How far each design moves when it is mapped into a space, which leaves those already inside where they are."""
+    if not space.free:
+        return torch.zeros_like(design)
+    given, context = design.to(space.designs.dtype), context.to(space.designs.dtype)
+    return (space.to_design(space.to_coordinates(given, context), given, context) - design).abs()
 
 
 def _close(a: float, b: float) -> bool:

@@ -10,7 +10,8 @@ from torch import distributions as td
 from torch.distributions import constraints
 from torch.distributions.utils import broadcast_all
 
-from .tracing.densities import draw, has_valid_parameters
+from .tracing.densities import draw
+from .tracing.supports import has_atoms, has_valid_parameters
 
 __all__ = ["Censored", "TruncatedNormal"]
 
@@ -21,6 +22,20 @@ def _log_ndtr(z: Tensor) -> Tensor:
     inverse = far.square().reciprocal()
     tail = -0.5 * far.square() - (-far).log() - 0.5 * math.log(2 * math.pi) + (inverse * (3 * inverse - 1)).log1p()
     return torch.where(z < -9, tail, (0.5 * torch.erfc(-z.clamp(min=-9) / math.sqrt(2))).log())
+
+
+def _inverse_log_ndtr(level: Tensor) -> Tensor:
+    """Where Φ itself underflows, this solves the tail's expansion by iteration."""
+    far = level.clamp(max=-600)
+    square = -2 * far
+    for _ in range(3):
+        square = -2 * far - (2 * math.pi * square).log() - 2 / square
+    return torch.where(level < -600, -square.sqrt(), torch.special.ndtri(level.clamp(-600, -1e-16).exp()))
+
+
+def _clamp(value: Tensor, low: Any, high: Any) -> Tensor:
+    value = value if low is None else value.clamp(min=low)
+    return value if high is None else value.clamp(max=high)
 
 
 def _between(low: Any, high: Any) -> constraints.Constraint:
@@ -41,6 +56,8 @@ class TruncatedNormal(TorchDistribution):
         self.loc, self.scale, *_ = broadcast_all(loc, scale, *(end for end in (low, high) if end is not None))
         self.low, self.high = low, high
         super().__init__(self.loc.shape, validate_args=validate_args)
+        if self._validate_args and not has_valid_parameters(self):
+            raise ValueError(f"TruncatedNormal needs low < high, not {low} and {high}.")
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:  # type: ignore[override]
@@ -52,24 +69,28 @@ class TruncatedNormal(TorchDistribution):
     def _ends(self) -> tuple[Tensor, Tensor, Tensor]:
         """The standardised ends in float64, mirrored by `sign` into the lower tail, where Φ keeps its precision."""
         loc, scale = self.loc.double(), self.scale.double()
-        a = torch.full_like(loc, -1e6) if self.low is None else (self.low - loc) / scale
-        b = torch.full_like(loc, 1e6) if self.high is None else (self.high - loc) / scale
+        low, high = (
+            torch.as_tensor(open_end if end is None else end, dtype=loc.dtype).clamp(-1e60, 1e60)
+            for end, open_end in ((self.low, -math.inf), (self.high, math.inf))
+        )
+        a, b = ((low - loc) / scale).clamp(min=-1e6), ((high - loc) / scale).clamp(max=1e6)
         mirror = a + b > 0
         return torch.where(mirror, -b, a), torch.where(mirror, -a, b), torch.where(mirror, -1, 1)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         a, b, sign = self._ends()
-        share = torch.rand(self._extended_shape(torch.Size(sample_shape)), dtype=a.dtype)
-        level = _log_ndtr(a).exp().lerp(_log_ndtr(b).exp(), share).clamp(1e-300, 1 - 1e-16)
-        z = sign * torch.special.ndtri(level).maximum(a).minimum(b)
-        return (self.loc + self.scale * z).to(self.loc.dtype)
+        share = torch.rand(self._extended_shape(torch.Size(sample_shape)), dtype=a.dtype).clamp(min=1e-17)
+        level = _log_ndtr(b) + (share + (1 - share) * (_log_ndtr(a) - _log_ndtr(b)).exp()).log()
+        z = sign * _inverse_log_ndtr(level).maximum(a).minimum(b)
+        return _clamp((self.loc + self.scale * z).to(self.loc.dtype), self.low, self.high)
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._validate_args:
             self._validate_sample(value)
         a, b, _ = self._ends()
         log_mass = _log_ndtr(b) + (-(_log_ndtr(a) - _log_ndtr(b)).exp()).log1p()
-        return td.Normal(self.loc, self.scale, validate_args=False).log_prob(value) - log_mass.to(self.loc.dtype)
+        normal = td.Normal(self.loc.double(), self.scale.double(), validate_args=False)
+        return (normal.log_prob(value) - log_mass).to(self.loc.dtype)
 
 
 class Censored(TorchDistribution):
@@ -100,7 +121,7 @@ class Censored(TorchDistribution):
         inner = self.base_dist.support
         low = getattr(inner, "lower_bound", None) if self.low is None else self.low
         high = getattr(inner, "upper_bound", math.inf) if self.high is None else self.high
-        if self.high is None and high == math.inf:
+        if not isinstance(high, Tensor) and high == math.inf:
             return _between(low, None)
         return constraints.interval(-math.inf if low is None else low, high)
 
@@ -109,8 +130,7 @@ class Censored(TorchDistribution):
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         value = draw(self.base_dist.expand(torch.Size(sample_shape) + self.batch_shape)).detach()
-        value = value if self.low is None else value.clamp(min=self.low)
-        return value if self.high is None else value.clamp(max=self.high)
+        return _clamp(value, self.low, self.high)
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._validate_args:
@@ -118,6 +138,17 @@ class Censored(TorchDistribution):
         above = torch.zeros_like(value, dtype=torch.bool) if self.high is None else value >= self.high
         censored = above if self.low is None else above | (value <= self.low)
         return torch.where(censored, _log_tail(self.base_dist, value, above), self.base_dist.log_prob(value))
+
+
+@has_valid_parameters.register
+def _valid_truncated(fn: TruncatedNormal) -> Tensor:
+    a, b, _ = fn._ends()
+    return ((fn.scale > 0) & (a < b)).all()
+
+
+@has_atoms.register
+def _censored_atoms(fn: Censored) -> bool:
+    return True
 
 
 @has_valid_parameters.register

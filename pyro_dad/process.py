@@ -1,8 +1,10 @@
 """Process-wide settings, each changed only for the length of a call."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from pyro.distributions import util as pyro_settings
 from torch.distributions import Distribution
@@ -17,6 +19,17 @@ def seeded(seed: int | None) -> Iterator[None]:
         if seed is not None:
             torch.default_generator.manual_seed(require_count("seed", seed, least=0))
         yield
+
+
+@contextmanager
+def other_randomness_restored() -> Iterator[Callable[[], bool]]:
+    """Puts Python's and NumPy's global generators back afterwards. Yields a test of whether either has been used."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield lambda: python != random.getstate() or not all(map(np.array_equal, numpy, np.random.get_state()))
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def fresh_seed() -> int:

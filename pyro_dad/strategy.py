@@ -9,7 +9,7 @@ from torch import Tensor
 from .flattening import flatten
 from .history import History
 from .tracing.densities import pick
-from .tracing.sites import Trials
+from .tracing.sites import Trials, tables_checked
 from .tracing.space import REACH, DesignSpace, Position
 from .tracing.trial import Trial
 
@@ -47,7 +47,8 @@ class Strategy:
 
     @torch.no_grad()
     def propose(self, state: State) -> Tensor:
-        design = self.choose(state.memory, state.position)
+        with tables_checked(self.space.designs, state.position.context[:1, 0].sum()):
+            design = self.choose(state.memory, state.position)
         self.space.require_room(design, state.position)
         return design
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch import distributions as td
 
 from ..errors import ModelError
-from .densities import core, draw, is_discrete, is_generic_transform, log_prob, split_count, support
+from .densities import draw, log_prob, split_count
+from .supports import core, has_atoms, inside, is_customised, is_discrete, is_generic_transform, support
 
 MOST_VALUES = 200_000
 
@@ -45,8 +46,7 @@ class QuantileChart:
     """
 
     def __init__(self, fn: Any, span: range) -> None:
-        self.base, self.outer = _peel(fn)
-        self.span = span
+        self.base, self.span = core(fn), span
         self.shape = tuple(self.base.batch_shape)
         if isinstance(self.base, td.Multinomial):
             self.shape += (self.base.event_shape[0] - 1,)
@@ -64,7 +64,7 @@ class QuantileChart:
             value = fn._samples.index_select(0, index.long().reshape(1))[0]
         else:
             value = _quantile(fn, z, self.span)
-        return _apply(self.outer, value)
+        return value
 
     def draw(self) -> Tensor:
         return torch.randn(self.shape)
@@ -76,14 +76,14 @@ class QuantileChart:
 def _quantile(fn: Any, z: Tensor, span: range) -> Tensor:
     values = torch.arange(span.start, span.stop).reshape(-1, *[1] * z.ndim)
     values = values if isinstance(fn, td.Categorical) else values.to(z.dtype)
-    mass = torch.where(fn.support.check(values), log_prob(fn, values).exp(), 0).cumsum(0)
+    mass = torch.where(inside(fn, values), log_prob(fn, values).exp(), 0).cumsum(0)
     level = 0.5 * (1 + torch.erf(z / math.sqrt(2)))
     return (span.start + (mass[:-1] < level.clamp(min=1e-20) * mass[-1]).sum(0)).to(z.dtype)
 
 
 def _peel(fn: Any) -> tuple[Any, list[td.Transform]]:
     fn, transforms = core(fn), []
-    while is_generic_transform(fn):
+    while is_generic_transform(fn) and not is_customised(fn):
         fn, transforms = core(fn.base_dist), [*fn.transforms, *transforms]
     return fn, transforms
 
@@ -95,8 +95,13 @@ def _apply(transforms: list[td.Transform], value: Tensor) -> Tensor:
 
 
 def chart(name: str, fn: Any, span: range = range(0)) -> Chart | QuantileChart:
+    if has_atoms(fn):
+        raise ModelError(
+            f"Site {name!r} mixes point masses with a density, which only an outcome may do. Draw its continuous part, "
+            "and any Bernoulli switch, as sites of their own, and compute this value from them."
+        )
     if is_discrete(fn):
-        base = _peel(fn)[0]
+        base = _untransformed(name, fn)
         known = isinstance(base, td.Multinomial | td.OneHotCategorical | dist.Empirical)
         if (known or not base.event_shape) and not (isinstance(base, dist.Empirical) and base.batch_shape):
             return QuantileChart(fn, span)
@@ -111,14 +116,18 @@ def chart(name: str, fn: Any, span: range = range(0)) -> Chart | QuantileChart:
     )
 
 
-def list_values(name: str, fn: Any, span: range) -> Tensor:
-    """Every value of a discrete site, one flattened value to a row. `span` covers each element."""
-    base, outer = _peel(fn)
-    if outer:
+def _untransformed(name: str, fn: Any) -> Any:
+    if is_generic_transform(core(fn)):
         raise ModelError(
             f"Site {name!r} is a transformed discrete distribution. Draw the discrete site itself and transform its "
             "value in the model."
         )
+    return core(fn)
+
+
+def list_values(name: str, fn: Any, span: range) -> Tensor:
+    """Every value of a discrete site, one flattened value to a row. `span` covers each element."""
+    base = _untransformed(name, fn)
     if isinstance(base, dist.Empirical):
         return base.enumerate_support().reshape(base.sample_size, -1).unique(dim=0).double()
     if isinstance(base, td.OneHotCategorical):
@@ -133,7 +142,7 @@ def list_values(name: str, fn: Any, span: range) -> Tensor:
     else:
         _require_few(name, len(span))
         one = torch.arange(span.start, span.stop)[:, None]
-    return combine(name, [one.double()] * base.batch_shape.numel())
+    return combine(name, [one.double()] * math.prod(base.batch_shape))
 
 
 def combine(name: str, tables: list[Tensor]) -> Tensor:

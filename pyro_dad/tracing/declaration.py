@@ -29,7 +29,9 @@ class Past:
         if self._previous is None:
             return torch.as_tensor(default)
         known, value = self._previous(site)
-        return torch.where(known, value, default if isinstance(default, int | float) else torch.as_tensor(default))
+        if isinstance(default, int | float):
+            return torch.where(known, value, default)
+        return torch.where(known, value, torch.as_tensor(default))
 
 
 class Experiment:
@@ -66,9 +68,19 @@ class Experiment:
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.fn.forward if isinstance(self.fn, torch.nn.Module) else self.fn)
 
+    def require_complete(self) -> None:
+        """Raises `ModelError` if the model needs an argument other than `past`."""
+        try:
+            self._signature().bind(**({"past": None} if self.takes_past else {}))
+        except TypeError as error:
+            raise ModelError(
+                f"The model cannot be called for one trial: {error}. Fix constants with functools.partial or a "
+                f"default, and draw the design inside the model, with pyro.sample({self.design[0]!r}, ...)."
+            ) from None
+
     def _around(self, fn: Callable[..., Any]) -> "Experiment":
         other = copy.copy(self)
-        other.fn = fn
+        vars(other).update(fn=fn, __wrapped__=fn)
         return other
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,9 +120,11 @@ def as_experiment(model: Any) -> Experiment:
     if isinstance(model, functools.partial):
         inner = as_experiment(model.func)
         return inner._around(functools.partial(inner.fn, *model.args, **model.keywords))
-    for candidate in (model, getattr(model, "forward", None), getattr(model, "__call__", None)):  # noqa: B004
+    for candidate in (model, getattr(model, "__call__", None)):  # noqa: B004
         if isinstance(candidate, Experiment):
             return candidate
+    if isinstance(getattr(model, "forward", None), Experiment):
+        return model.forward._around(model)  # a PyroModule draws its own sites only when it is called as a whole
     raise ModelError(
         f"{model!r} does not say which sites are its design and its outcome. Decorate it with "
         "@dad.experiment(design=..., outcome=...), or call it first if it is a factory such as dad.models.ces."

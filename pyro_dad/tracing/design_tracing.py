@@ -11,10 +11,11 @@ from torch.func import vmap
 
 from ..errors import ModelError
 from .charts import Chart, chart, combine, list_values
-from .densities import bounds, has_valid_parameters, in_support, log_density
+from .densities import log_density
 from .graphs import Batched, trace
 from .sites import Layout, Site
 from .space import DesignSpace, possible
+from .supports import bounds, has_valid_parameters, in_support
 from .survey import Survey, centre_and_spread
 
 
@@ -46,14 +47,17 @@ def trace_space(survey: Survey) -> DesignSpace:
 
     def settle(fn: Any, z: Tensor) -> Tensor:
         value = Chart(fn).value(z)
-        return value if fixed else torch.where(has_valid_parameters(fn), value, math.nan)
+        if fixed:
+            return value
+        # A range that has shrunk to a point must not creep past its end by rounding.
+        return torch.where(has_valid_parameters(fn), value.minimum(bounds(fn, value)[1]), math.nan)
 
     def to_design(coordinates: Tensor, candidate: Tensor, context: Tensor) -> Tensor:
         z = free.unpack(coordinates)
         return designs.pack(walk(candidate, context, lambda name, fn: settle(fn, z[name])))
 
     def draw(candidate: Tensor, context: Tensor) -> Tensor:
-        return designs.pack(walk(candidate, context, lambda name, fn: settle(fn, Chart(fn).draw())))
+        return designs.pack(walk(candidate, context, lambda name, fn: settle(fn, Chart(fn).draw().nan_to_num())))
 
     def to_coordinates(design: Tensor, context: Tensor) -> Tensor:
         values, z = designs.unpack(design), {}
@@ -117,18 +121,18 @@ def _candidates(survey: Survey, finite: list[str]) -> tuple[Tensor, Tensor, Batc
         weights = possible(weigh(candidates, survey.examples.contexts[:1])[:, 0])
     if survey.model.constraint:
         values = {name: value for name, value in designs.unpack(candidates).items() if name in finite}
-        weights = weights.masked_fill(~_satisfied(survey.model.constraint, values), -math.inf)
+        weights = weights.masked_fill(~_satisfied(survey.model.constraint, values, survey.sites.names), -math.inf)
     if not (weights > -math.inf).any():
         raise ModelError(f"No value of design {finite[0]!r} satisfies the constraint. Relax it.")
     return candidates, weights, weigh if moves else None
 
 
-def _satisfied(constraint: Callable[..., Any], values: dict[str, Tensor]) -> Tensor:
+def _satisfied(constraint: Callable[..., Any], values: dict[str, Tensor], sites: tuple[str, ...]) -> Tensor:
     """Applies a predicate that takes sites by name, or one dict of them, to every candidate."""
     parameters = inspect.signature(constraint).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
     unknown = [name for name in required if name not in values]
-    if unknown and (len(required) > 1 or unknown[0] == "past"):
+    if unknown and (len(required) > 1 or unknown[0] in (*sites, "past")):
         raise ModelError(
             f"The constraint takes {unknown[0]!r}, but the finite design sites are {list(values)}. Name its "
             "parameters after those. Write other limits into the design sites' distributions."
@@ -143,8 +147,9 @@ def _satisfied(constraint: Callable[..., Any], values: dict[str, Tensor]) -> Ten
 
     try:
         return vmap(holds)(values)
-    except (RuntimeError, ValueError):  # plain Python, such as `and` or a list lookup
-        return torch.stack([holds(dict(zip(values, row))) for row in zip(*values.values())])
+    except (RuntimeError, ValueError, LookupError, TypeError):  # plain Python, such as `and` or a list lookup
+        columns = (column.tolist() if column.ndim == 1 else column for column in values.values())
+        return torch.stack([holds(dict(zip(values, row))) for row in zip(*columns)])
 
 
 def _admits(survey: Survey) -> Batched:

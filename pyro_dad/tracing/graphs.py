@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor, fx
 from torch.func import vmap
@@ -98,7 +99,7 @@ def trace(fn: Function, *examples: Tensor, random: bool = False, obstacle: str |
         warnings.simplefilter("always")
         try:
             if not random:
-                vmap(fn, randomness="same")(*(example.clone() for example in examples))
+                _require_batchable(fn, examples)
             batched = Batched(record(fn, *(example[0] for example in examples)), random)
             caught.clear()
             result = batched(*examples)
@@ -112,6 +113,20 @@ def trace(fn: Function, *examples: Tensor, random: bool = False, obstacle: str |
     return batched
 
 
+def _require_batchable(fn: Function, examples: Sequence[Tensor]) -> None:
+    try:
+        vmap(fn, randomness="same")(*(example.clone() for example in examples))
+    except RuntimeError as error:  # some distributions, such as OrderedLogistic, fill a tensor: no user can mend that
+        if "inplace" not in str(error) or not _is_library(traceback.extract_tb(error.__traceback__)[-1].filename):
+            raise
+
+
+def _is_library(filename: str) -> bool:
+    installed = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    ours = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__), os.path.dirname(pyro.__file__))
+    return filename.startswith(("<eval_with_key>", *(folder + os.sep for folder in (*installed, *ours))))
+
+
 def _agree(batched: Batched, result: Tensor, plain: Tensor, examples: Sequence[Tensor]) -> bool:
     """Batching reorders sums, so where float32 is coarse only the unbatched graph can match the loop closely."""
 
@@ -123,9 +138,7 @@ def _agree(batched: Batched, result: Tensor, plain: Tensor, examples: Sequence[T
 
 def _blame(error: Exception) -> str:
     """The innermost line of the user's own code that led to `error`."""
-    libraries = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<eval_with_key>", *libraries)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(ours):
+        if not _is_library(frame.filename):
             return f"{frame.filename}, line {frame.lineno}: `{frame.line}`"
     return str(error).strip().split("\n")[0]

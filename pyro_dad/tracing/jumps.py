@@ -16,6 +16,8 @@ from .trial import Trial
 _STAIRS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide, aten.bucketize, aten.searchsorted}
 _SWITCHES = {aten.lt, aten.le, aten.gt, aten.ge, aten.sign, aten.sgn, aten.heaviside, aten.argmax, aten.argmin}
 _WRAPS = {aten.remainder, aten.fmod, aten.frac}
+_FOLDS = {aten.abs, aten.atan2}  # x / |x| jumps, and so does an angle, where x changes sign
+_CUTS = {aten.threshold, aten.hardshrink}
 _PAIRS, _HALVINGS = 1024, 16
 
 
@@ -76,7 +78,8 @@ def _jumps(fn: Batched, args: tuple[Tensor, ...], movable: dict[int, Tensor]) ->
     if not steps:
         return False
     probe = _exposing(fn, steps)
-    inputs = _exposing(fn, [node.all_input_nodes[0] for node in steps if _is_stair(node)])
+    rounded = [given for node in steps if _is_stair(node) for given in node.all_input_nodes if given in moved]
+    inputs = _exposing(fn, rounded, sides=False)
 
     def at(share: Tensor, view: Batched = probe) -> Tensor:
         mixed = [
@@ -97,7 +100,8 @@ def _jumps(fn: Batched, args: tuple[Tensor, ...], movable: dict[int, Tensor]) ->
         low, high = low.where(crossed, middle), middle.where(crossed, high)
     gap = 16 * (high - low)
     before, left, right, after = (at(share)[:, :width] for share in (low - gap, low, high, high + gap))
-    smooth = 4 * ((left - before).abs() + (after - right).abs()) + 1e-4 * (1 + left.abs())
+    typical = (left - left.nanmedian(0).values).abs().nanmedian(0).values.clamp(max=1)
+    smooth = 4 * ((left - before).abs() + (after - right).abs()) + 1e-4 * (typical + left.abs())
     return bool((crossing & ((right - left).abs() > smooth)).any())
 
 
@@ -107,7 +111,7 @@ def _kind(node: fx.Node) -> object:
 
 def _is_switch(node: fx.Node) -> bool:
     is_index = node.target is operator.getitem and not node.meta["float"]  # from sort, topk or max over an axis
-    return is_index or _kind(node) in _SWITCHES | _WRAPS
+    return is_index or _kind(node) in _SWITCHES | _WRAPS | _FOLDS | _CUTS
 
 
 def _is_stair(node: fx.Node) -> bool:
@@ -117,21 +121,27 @@ def _is_stair(node: fx.Node) -> bool:
     return _kind(node) in _STAIRS or node.kwargs.get("rounding_mode") is not None
 
 
-def _exposing(fn: Batched, steps: list[fx.Node]) -> Batched:
-    """`fn`, with the side that each of `steps` took appended to its result."""
+def _side(kind: object, taken: Tensor, given: Tensor, period: Tensor | float = 1) -> Tensor:
+    if kind in _WRAPS:
+        return ((given - taken) / period).round()
+    if kind in _CUTS:
+        return given == taken
+    return given > 0 if kind in _FOLDS else taken
+
+
+def _exposing(fn: Batched, steps: list[fx.Node], sides: bool = True) -> Batched:
+    """`fn`, with the side that each of `steps` took, or else its value, appended to its result."""
     assert isinstance(fn.fn, fx.GraphModule)
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     result = graph.graph_copy(fn.fn.graph, copies)
-    graph.output((result, [(copies[step], [copies[n] for n in step.all_input_nodes]) for step in steps]))
+    graph.output((result, [(copies[step], fx.map_arg(step.args[:2], copies.__getitem__)) for step in steps]))
     module = fx.GraphModule(fn.fn, graph)
 
     def call(*args: Tensor) -> Tensor:
         value, found = module(*args)
         parts = [value]
         for step, (taken, given) in zip(steps, found):
-            if _kind(step) in _WRAPS:
-                taken = (1e3 * (given[0] - taken)).round()
-            parts.append(taken)
+            parts.append(_side(_kind(step), taken, *given) if sides else taken)
         return torch.cat([part.reshape(-1).to(value.dtype) for part in parts])
 
     return Batched(call, fusable=False)

@@ -30,7 +30,7 @@ _RENAMED = {
 }
 
 
-def record(fn: Callable[..., Tensor], *example: Tensor) -> fx.GraphModule:
+def record(fn: Callable[..., Any], *example: Tensor) -> fx.GraphModule:
     """The operations of one call, free of Pyro, of mutation, and of all that is constant."""
     tape = _Tape(example)
     with _Spellings(tape):
@@ -79,12 +79,12 @@ class _Tape(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # spares a slow import
 
-    def run(self, fn: Callable[..., Tensor]) -> None:
+    def run(self, fn: Callable[..., Any]) -> None:
         with self:
             result = fn(*self._inputs)
-        self.graph.output(self._node(result))
+        self.graph.output(self._lift(result))
 
-    def replay(self, *inputs: Tensor) -> Tensor:
+    def replay(self, *inputs: Tensor) -> Any:
         """Runs the tape on copies of its inputs and then its constants."""
         sources = [*self.graph.find_nodes(op="placeholder"), *self.constants]
         values = {node: value.clone() for node, value in zip(sources, inputs)}
@@ -93,11 +93,14 @@ class _Tape(TorchDispatchMode):
             if node not in values:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = node.target(*args, **kwargs)
-        return values[output.args[0]]
+        return fx.map_arg(output.args[0], values.__getitem__)
 
     def refuse_to_read(self, values: Iterable[Any]) -> None:
-        if any(self._nodes.get(id(value)) in self.live for value in values):
-            raise RuntimeError("a distribution or function reads the value of a tensor into Python")
+        """Only constants may leave the tape. One that was written to through a view is found out on replay."""
+        for node in (self._nodes[id(value)] for value in values if id(value) in self._nodes):
+            if node in self.live:
+                raise RuntimeError("a distribution or function reads the value of a tensor into Python")
+            self.graph.call_function(aten.equal.default, (node, node))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -107,12 +110,18 @@ class _Tape(TorchDispatchMode):
         if op in _READS:
             self.refuse_to_read(args)
             return op(*args, **kwargs)
+        if op is aten.index.Tensor:
+            self.refuse_to_read(part for part in args[1] if part is not None and part.dtype == torch.bool)
+        elif torch.Tag.dynamic_output_shape in op.tags:
+            self.refuse_to_read(args)
         self.mutates |= op._schema.is_mutable
-        inputs = fx.node.map_aggregate((args, kwargs), lambda x: self._node(x) if isinstance(x, Tensor) else x)
-        node = self.graph.create_node("call_function", op, *inputs, name=op.overloadpacket.__name__)
+        node = self.graph.create_node("call_function", op, *self._lift((args, kwargs)), name=op.overloadpacket.__name__)
         result = op(*args, **kwargs)
         self._bind(node, result, is_random(node) or not self.live.isdisjoint(node.all_input_nodes))
         return result
+
+    def _lift(self, values: Any) -> Any:
+        return fx.node.map_aggregate(values, lambda value: self._node(value) if isinstance(value, Tensor) else value)
 
     def _node(self, value: Tensor) -> fx.Node:
         if id(value) not in self._nodes:
@@ -170,7 +179,7 @@ def _simplify(tape: _Tape) -> fx.GraphModule:
         return made[key]
 
     for node in nodes:
-        value = tape.values[node]
+        value: Any = tape.values.get(node)
         if node.op == "placeholder":
             copy = graph.placeholder(node.name)
         elif node not in needed:
@@ -186,6 +195,6 @@ def _simplify(tape: _Tape) -> fx.GraphModule:
             root.register_buffer(name := f"constant{len(root._buffers)}", value.detach().clone())
             copy = graph.create_node("get_attr", name)
         copies[node], copy.meta = copy, node.meta
-    graph.output(copies[output.args[0]]).meta = output.args[0].meta
+    graph.output(fx.map_arg(output.args[0], copies.__getitem__))
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     return fx.GraphModule(root, graph)

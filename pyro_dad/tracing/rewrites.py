@@ -1,10 +1,12 @@
 """Operations that cannot be recorded or batched, in terms of ones that can."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 
@@ -61,6 +63,19 @@ def _binomial_batch(info: Any, axes: Sequence[int | None], *args: Tensor) -> tup
     return binomial(*torch.broadcast_tensors(*moved)), 0
 
 
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    same = source.dtype == target.dtype
+    return (source if same else aten._to_copy.default(source, dtype=target.dtype)).expand(target.shape)
+
+
+def _scatter(op: Any, base: Tensor, part: Tensor, *place: Any) -> Tensor:
+    """A write to part of a tensor, as a look-up. Under vmap, torch's own can fail or give a wrong gradient."""
+    with _disable_current_modes():
+        kept, written = torch.arange(base.numel() + part.numel()).split([base.numel(), part.numel()])
+        sources = op(kept.reshape(base.shape).clone(), written.reshape(part.shape), *place)
+    return aten.index.Tensor(torch.cat([base.reshape(-1), part.reshape(-1)]), [sources])
+
+
 # Samplers that fill a fresh tensor, or that lack a batching rule or a derivative, in terms of ones that do not.
 REWRITES: dict[Any, Callable[..., Tensor]] = {
     aten.normal_functional.default: lambda x, mean=0.0, std=1.0: mean + std * torch.randn(x.shape, dtype=x.dtype),
@@ -71,5 +86,9 @@ REWRITES: dict[Any, Callable[..., Tensor]] = {
     aten.cauchy.default: lambda x, median=0.0, sigma=1.0: median + sigma * (torch.pi * (_uniform(x) - 0.5)).tan(),
     aten._sample_dirichlet.default: _dirichlet,
     aten.binomial.default: _binomial,
-    aten.copy.default: lambda target, source, non_blocking=False: source.to(target.dtype).expand(target.shape),
+    aten.copy.default: _copy,
+    **{
+        op.default: functools.partial(_scatter, op.default)
+        for op in (aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter)
+    },
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
+import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..process import unvalidated
 from .declaration import Experiment, Past
-from .densities import core
+from .supports import core
 
 Choose = Callable[[str, Any], Tensor]
 
@@ -26,6 +27,7 @@ class _Decide(Messenger):
         super().__init__()
         self.choose, self.initial, self.declared = choose, initial, declared
         self.seen: list[str] = []
+        self.deciding: str | None = None
 
     def _process_message(self, msg: Any) -> None:
         msg["stop"] = True  # handlers around the call, such as SVI's trace, must not see the model
@@ -43,11 +45,13 @@ class _Decide(Messenger):
             self.initial[name] = first() if callable(first) else first
         if msg["value"] is None:
             msg["value"] = store[name] if name in store else self.initial[name]
-        msg["value"], msg["done"] = msg["value"].detach(), True
+        msg["done"] = True
 
     def _sample(self, msg: Any) -> None:
         name, fn = msg["name"], msg["fn"]
         _require_plain(msg)
+        if shape := msg["args"][0] if msg["args"] else msg["kwargs"].get("sample_shape"):
+            fn = fn.expand(torch.Size(shape) + fn.batch_shape)
         if name in self.seen:
             raise ModelError(f"Site {name!r} is drawn twice. Write one trial, and give each site its own name.")
         self.seen.append(name)
@@ -55,7 +59,8 @@ class _Decide(Messenger):
             msg["value"] = core(fn).v  # only a name for a computed value
             self.seen.pop()
         else:
-            msg["value"] = self.choose(name, fn)
+            self.deciding = name
+            msg["value"], self.deciding = self.choose(name, fn), None
         msg["done"] = True
 
 
@@ -103,10 +108,17 @@ class Runner:
         stored = set(store.keys())
         handler = _Decide(choose_or_finish, self._initial, (*self.model.design, *self.model.outcome))
         try:
-            with unvalidated(), handler:
+            with torch.no_grad(), unvalidated(), handler:
                 self.model.fn(**({"past": past} if self.model.takes_past else {}))
         except _Finished:
             pass
+        except NotImplementedError as error:
+            if not handler.deciding:
+                raise
+            raise ModelError(
+                f"Site {handler.deciding!r} lacks a sampler, a density or a support. Give its distribution sample, "
+                "log_prob and support, or draw a simpler site and compute this value from it."
+            ) from error
         finally:
             for name in store.keys() - stored:  # a PyroModule writes to the store directly
                 del store[name]

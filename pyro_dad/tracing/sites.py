@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..errors import ModelError
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,20 @@ class Trials(NamedTuple):
 
     def detach(self) -> "Trials":
         return Trials(*(field.detach() for field in self))
+
+
+@contextmanager
+def tables_checked(designs: Layout, done: int | Tensor) -> Iterator[None]:
+    """Explains a look-up that runs off the end of one of the model's tables, `done` trials into an experiment."""
+    try:
+        yield
+    except (IndexError, RuntimeError) as error:
+        if not (isinstance(error, IndexError) or "out of bounds" in str(error)) or not done:
+            raise
+        raise ModelError(
+            f"The model has no design {designs.names[0]!r}, or no outcome, for trial {int(done) + 1}: {error}. Give "
+            "each table that past.t indexes a row for every trial, or index it by past.t.clamp(max=len(table) - 1)."
+        ) from error
 
 
 def first_context(n: int, designs: Layout, outcomes: Layout) -> Tensor:

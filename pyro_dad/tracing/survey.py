@@ -1,23 +1,23 @@
-"""Finds a model's sites by running it, and refuses a structure that we would misread."""
+"""Finds a model's sites, their bounds and their dependencies, by running it."""
 
-import difflib
 import math
-import random
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from ..errors import ModelError
+from ..process import other_randomness_restored
+from . import checks
 from .declaration import Experiment, Past
-from .densities import bounds, core, draw, has_valid_parameters, is_discrete, log_density
+from .densities import draw, log_density
 from .graphs import loop, trace
 from .running import Choose, Runner
-from .sites import Layout, Site, first_context, next_context
+from .sites import Layout, Site, first_context, next_context, tables_checked
+from .supports import bounds, core, has_valid_parameters, is_discrete
 
 _EXAMPLES = 4
 _WIDEST_SPAN = 200_000
@@ -46,25 +46,27 @@ class Survey:
         self.model, self.T, self._runner = model, T, Runner(model)
         self.distributions: dict[str, Any] = {}  # these two are from one run, on the first trial
         self.reference: dict[str, Tensor] = {}
-        self._discover()
-        self._require_roles()
-        wide = any(
-            torch.float64 in (value.dtype, log_density(self.distributions[name], value).dtype)
-            for name, value in self.reference.items()
-        )
-        self.dtype = torch.float64 if wide else torch.float32
-        self._lay_out(
-            Site(name, tuple(value.shape), value.dtype, is_discrete(self.distributions[name]))
-            for name, value in self.reference.items()
-        )
-        self.examples = self._examples()
-        self._require_repeatable()
-        self._inspect = trace(self._inspect_one, *self.examples)
-        self.obstacle = self._inspect.obstacle
-        self.draws = self._draw_many()
+        self._wide = False
+        model.require_complete()
+        with other_randomness_restored() as used_others:
+            self._discover()
+            checks.require_roles(self)
+            self.dtype = torch.float64 if self._wide else torch.float32
+            self._lay_out(
+                Site(name, tuple(value.shape), value.dtype, is_discrete(self.distributions[name]))
+                for name, value in self.reference.items()
+            )
+            self.examples = self._examples()
+            self._inspect = trace(self.inspect_one, *self.examples)
+            checks.require_repeatable(self, self._simulate_one, self._inspect, used_others)
+            self.obstacle = self._inspect.obstacle
+            self._simulate = trace(self._simulate_one, self.examples.contexts, random=True, obstacle=self.obstacle)
+            self.sampling_obstacle = self._simulate.obstacle
+            self.draws = self._draw_many()
         self.findings = self.inspect(self.draws)
         self._lay_out(self._bounded(site) for site in self.sites)
-        self._require_independence()
+        checks.require_independence(self)
+        checks.require_precision(self)
 
     def run(self, choose: Choose, context: Tensor, last: str | None = None) -> None:
         """Runs one trial, in the given context, with `choose` deciding each site up to `last`."""
@@ -102,7 +104,7 @@ class Survey:
         """The columns of `values` that hold one group of sites."""
         return torch.cat([values[..., :0], *(values[..., self.sites.slices[name]] for name in layout.names)], -1)
 
-    def inspect(self, draws: Draws) -> Findings:
+    def inspect(self, draws: tuple[Tensor, Tensor]) -> Findings:
         n, size = len(self.sites.names), self.sites.size
         return Findings(*self._inspect(*draws).split([n, n, size, size], -1))
 
@@ -132,6 +134,8 @@ class Survey:
 
     def span(self, name: str, margin: bool = False) -> range:
         """The integers that a discrete site can take. An open end stops at the farthest draw, or well past it."""
+        if isinstance(core(self.distributions[name]), dist.Empirical):  # it lists its own values
+            return range(0)
         place = self.sites.slices[name]
         seen = self.draws.values[:, place]
         low, high = float(self.findings.lower[:, place].min()), float(self.findings.upper[:, place].max())
@@ -146,41 +150,25 @@ class Survey:
         def choose(name: str, fn: Any) -> Tensor:
             if isinstance(core(fn), dist.Delta):
                 raise ModelError(f"Site {name!r} is a Delta. Give a design a range, and an outcome some noise.")
-            self.distributions[name], self.reference[name] = fn, draw(fn).detach()
-            return self.reference[name].clone()
+            if core(fn).support is None:
+                raise NotImplementedError
+            value = draw(fn).detach()
+            self.distributions[name], self.reference[name] = fn, value
+            self._wide |= torch.float64 in (value.dtype, log_density(fn, value).dtype)
+            return value.clone()
 
         try:
             self._runner(choose, Past())
-        except RuntimeError:
+        except (RuntimeError, IndexError):
             if not self.model.takes_past:
                 raise
-            self._runner(choose, _FloatPast())
-
-    def _require_roles(self) -> None:
-        model, order = self.model, list(self.reference)
-        for name in (*model.design, *model.outcome, *model.targets, *model.per_trial):
-            if name not in order:
-                close = difflib.get_close_matches(name, order, 1)
+            try:
+                self._runner(choose, _FloatPast())
+            except (RuntimeError, IndexError) as error:
                 raise ModelError(
-                    f"The model never draws a site named {name!r} with pyro.sample; it draws {order}. "
-                    + (f"Did you mean {close[0]!r}?" if close else "Name one of those in dad.experiment.")
-                )
-        outcome, design = min(model.outcome, key=order.index), max(model.design, key=order.index)
-        if order.index(outcome) < order.index(design):
-            raise ModelError(f"Outcome {outcome!r} is drawn before design {design!r}. Draw every design first.")
-        latents = [name for name in order if name not in (*model.design, *model.outcome, *model.per_trial)]
-        if not latents:
-            raise ModelError("The model has no latent site to learn about. Draw its unknowns with pyro.sample.")
-        start = min(map(order.index, model.design))
-        for name in latents:
-            if order.index(latents[0]) < start < order.index(name) and name not in model.targets:
-                raise _doubtful(name, "is drawn after the design, while other latents come before it")
-        for name in model.per_trial:
-            if not is_discrete(self.distributions[name]):
-                raise ModelError(
-                    f"Site {name!r} is continuous and per_trial, which cannot be summed out. Fold it into the "
-                    "outcome's distribution (two Normals make one wider Normal), or draw it from a discrete grid."
-                )
+                    f"The model fails on the first trial, after sites {list(self.reference)}: {error}. If it uses "
+                    "past.last(site, default), give the default that site's shape and dtype."
+                ) from error
 
     def _lay_out(self, sites: Iterable[Site]) -> None:
         self.sites, model = Layout(list(sites), self.dtype), self.model
@@ -205,7 +193,7 @@ class Survey:
         self.run(lambda name, fn: values.setdefault(name, draw(fn).detach()).clone(), context)
         return self.sites.pack(values)
 
-    def _inspect_one(self, flat: Tensor, context: Tensor) -> Tensor:
+    def inspect_one(self, flat: Tensor, context: Tensor) -> Tensor:
         values, found = self.sites.unpack(flat), {}
 
         def choose(name: str, fn: Any) -> Tensor:
@@ -225,37 +213,20 @@ class Survey:
         contexts = first_context(_EXAMPLES, self.designs, self.outcomes)
         if self.model.takes_past and self.T > 1:
             contexts[1:] = self._following(Draws(loop(self._simulate_one, contexts[1:]), contexts[1:]))
-        return Draws(loop(self._simulate_one, contexts), contexts)
-
-    def _require_repeatable(self) -> None:
-        def states() -> tuple[Any, ...]:
-            return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-        before = states()
-        first, second = (loop(self._inspect_one, *self.examples) for _ in range(2))
-        after = states()
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        moved = before[0] != after[0] or before[1][2] != after[1][2] or not np.array_equal(before[1][1], after[1][1])
-        differs = ~torch.isclose(first, second, 0, 0, equal_nan=True)[:, : len(self.sites.names)].all(0)
-        if moved or differs.any() or not before[2].equal(after[2]):
-            name = self.sites.names[int(differs.int().argmax())] if differs.any() else self.outcomes.names[0]
-            raise ModelError(
-                f"Site {name!r} depends on randomness or state that Pyro cannot see, such as Python's random, "
-                "numpy.random, torch.randn or dropout. Draw every random quantity with pyro.sample, and put "
-                "networks in eval() mode."
-            )
+        with tables_checked(self.designs, int(contexts[-1, 0])):
+            return Draws(loop(self._simulate_one, contexts), contexts)
 
     def _draw_many(self) -> Draws:
         """Trials with random designs, in shuffled order, less those in which the design space had run out."""
-        simulate = trace(self._simulate_one, self.examples.contexts, random=True, obstacle=self.obstacle)
         steps = self.T if self.model.takes_past else 1
-        rows = 256 if simulate.obstacle else min(8192, max(256, 2**22 // self.sites.size))
+        width = max(self.sites.size, *self._simulate.sizes(), *self._inspect.sizes())
+        rows = 256 if self.sampling_obstacle else min(8192, max(256, 2**22 // width))
         start = contexts = first_context(math.ceil(rows / steps), self.designs, self.outcomes)
         design_columns = [self.sites.names.index(name) for name in self.designs.names]
         kept = []
-        for _ in range(steps):
-            draws = Draws(simulate(contexts), contexts)
+        for t in range(steps):
+            with tables_checked(self.designs, t):
+                draws = Draws(self._simulate(contexts), contexts)
             valid = self.inspect(draws).valid[:, design_columns] > 0
             if not kept and not valid.any(0).all():
                 name = self.designs.names[int(valid.any(0).int().argmin())]
@@ -265,26 +236,6 @@ class Survey:
         values, contexts = (torch.cat(field) for field in zip(*kept))
         order = torch.randperm(len(values))
         return Draws(values[order], contexts[order])
-
-    def _require_independence(self) -> None:
-        latents, designs = self.latents.names, self.designs.names
-        for i, name in enumerate(self.sites.names):
-            if name in latents and not (self.findings.valid[:, i] > 0).all():
-                raise ModelError(f"Site {name!r} has invalid parameters, such as a negative scale. Check its prior.")
-        others = set(self.sites.names).difference(latents)
-        for name in set(latents).intersection(self.dependants(others, past=True)):
-            raise _doubtful(name, "depends on the design, the past or a per-trial site")
-        for name in set(designs).intersection(self.dependants((*latents, *self.per_trial.names))):
-            raise ModelError(
-                f"Design {name!r} depends on a latent site, which the experimenter cannot know. "
-                "Let its distribution depend only on constants, other designs and `past`."
-            )
-        nuisance = set(latents).difference(self.model.targets) if self.model.targets else set()
-        for name in set(self.model.targets).intersection(self.dependants(nuisance)):
-            raise ModelError(
-                f"The prior of target {name!r} depends on a latent that is not a target. Add that latent to targets, "
-                "or write the target's marginal prior first and the other latent given it."
-            )
 
 
 class _FloatPast(Past):
@@ -298,13 +249,6 @@ def _unstable(name: str) -> ModelError:
     return ModelError(
         f"Site {name!r} is not drawn, with the same shape, on every run. Draw every site every time, and choose "
         "between values with torch.where."
-    )
-
-
-def _doubtful(name: str, why: str) -> ModelError:
-    return ModelError(
-        f"Site {name!r} {why}. If it is drawn once per experiment, draw it before the design, from a fixed prior. "
-        f"If it is redrawn on each trial, pass per_trial={name!r}. If it is measured, list it in outcome."
     )
 
 

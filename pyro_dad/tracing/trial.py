@@ -11,13 +11,15 @@ from ..errors import ModelError, require_count, warn
 from ..process import seeded, unvalidated
 from .charts import combine, list_values
 from .declaration import as_experiment
-from .densities import core, draw, has_valid_parameters, log_density
+from .densities import draw, log_density
 from .design_tracing import trace_space
 from .graphs import Batched, Function, trace
 from .kernels import Kernel, Result, Switch
 from .prior import Prior
+from .recording import stop_gradient
 from .sites import Layout
 from .space import DesignSpace
+from .supports import core, has_valid_parameters, is_generic_transform
 from .survey import Survey
 
 _MOST_PER_TRIAL_VALUES = 512
@@ -50,10 +52,11 @@ class Trial:
                 )
             self.density = self._trace_density((*survey.per_trial.names, *self.outcomes.names))
         self.switch = Switch()
-        if self.looped:
+        self._obstacle = self.density.obstacle or survey.sampling_obstacle
+        if self._obstacle:
             warn(
                 f"The model runs in a plain loop, thousands of times slower, because this cannot be batched: "
-                f"{self.density.obstacle}. To make it fast, keep values as tensors: use torch.where for `if`, "
+                f"{self._obstacle}. To make it fast, keep values as tensors: use torch.where for `if`, "
                 "torch functions for `math` and .item(), and torch.stack for filling or building a tensor."
             )
 
@@ -71,7 +74,7 @@ class Trial:
 
     @property
     def looped(self) -> bool:
-        return self.density.obstacle is not None
+        return self._obstacle is not None
 
     @property
     def targeted(self) -> bool:
@@ -80,13 +83,12 @@ class Trial:
     @cached_property
     def cost(self) -> float:
         """Roughly the nanoseconds that one compiled likelihood term takes. Default sizes scale with it."""
-        sizes = [node.meta.get("size", 1) for node in self.density.nodes()]
-        return len(self._per_trial_values) * (4e5 if self.looped else max(1.0, sum(sizes) / 60))
+        return len(self._per_trial_values) * (4e5 if self.looped else max(1.0, sum(self.density.sizes()) / 60))
 
     @cached_property
     def width(self) -> int:
         """The most numbers that one likelihood term holds in a single tensor."""
-        return len(self._per_trial_values) * max([1, *(node.meta.get("size", 1) for node in self.density.nodes())])
+        return len(self._per_trial_values) * max(self.density.sizes())
 
     def kernel(self, fn: Callable[..., Result], *uses: Batched | None) -> Callable[..., Result]:
         """`fn`, compiled whenever `switch` is on, if the traced functions that it `uses` allow that."""
@@ -133,7 +135,8 @@ class Trial:
     def is_finite(self, name: str) -> bool:
         """Whether a site is discrete and bounded."""
         place, findings = self.survey.sites.slices[name], self.survey.findings
-        return self.survey.sites[name].discrete and bool((findings.upper - findings.lower)[:, place].isfinite().all())
+        listed = self.survey.sites[name].discrete and not is_generic_transform(core(self.survey.distributions[name]))
+        return listed and bool((findings.upper - findings.lower)[:, place].isfinite().all())
 
     def outcome_values(self) -> Tensor:
         """Every outcome of a trial, if all its sites are finite. Those that a trial rules out have no likelihood."""
@@ -180,7 +183,7 @@ class Trial:
 
     def _trace_random(self, fn: Function) -> Batched:
         coordinates, _, design, _, context = self._example
-        return trace(fn, coordinates, design, context, random=True, obstacle=self.density.obstacle)
+        return trace(fn, coordinates, design, context, random=True, obstacle=self._obstacle)
 
     @cached_property
     def _scored_density(self) -> Batched:
@@ -188,9 +191,16 @@ class Trial:
 
     @cached_property
     def sampler(self) -> Batched:
+        smooth = set(self.outcomes.names).difference(self.scored)
+
         def sample(coordinates: Tensor, design: Tensor, context: Tensor) -> Tensor:
             values: dict[str, Tensor] = {}
-            self._run(coordinates, design, context, lambda name, fn: values.setdefault(name, draw(fn)))
+
+            def decide(name: str, fn: Any) -> Tensor:
+                values[name] = draw(fn) if name in smooth else stop_gradient(draw(fn))
+                return values[name]
+
+            self._run(coordinates, design, context, decide)
             return self.outcomes.pack(values)
 
         return self._trace_random(sample)
