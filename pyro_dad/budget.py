@@ -3,7 +3,10 @@
 import math
 import numbers
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from . import team
 from .errors import require_count
 
 
@@ -17,8 +20,7 @@ class Budget:
         self.seconds = seconds
         self.steps = None if steps is None else require_count("steps", steps)
         self.step = 0
-        self.reserve = 0.0  # seconds to leave for what follows the last step
-        self._timed = self._last = 0.0
+        self._timed = self._check_seconds = 0.0
 
     @property
     def elapsed(self) -> float:
@@ -33,17 +35,26 @@ class Budget:
         """The `time.monotonic()` at which this share of the seconds is gone."""
         return self._start + share * (self.seconds or math.inf)
 
-    def begin_step(self) -> None:
-        self._last = self.elapsed
-
-    def end_step(self, counted: bool = True) -> None:
+    @contextmanager
+    def stepping(self, counted: bool) -> Iterator[None]:
         """Advances by the step's share of the time left, so that set-up and checks do not skip part of a schedule."""
+        start = self.elapsed
+        yield
         self.step += 1
         if self.seconds:
-            now = self.elapsed
-            left = self.seconds - self.reserve - now
-            spent = (now - self._last) * counted
-            self._timed = 1.0 if left <= 0 else self._timed + (1 - self._timed) * spent / (spent + left)
+            spent = (self.elapsed - start) * counted
+            # What follows the last step costs about as much as four checks.
+            left = self.seconds - self.elapsed - spent - 4 * (self._check_seconds or min(0.5, 0.03 * self.seconds))
+            self._timed = team.agree(1.0 if left <= 0 else self._timed + (1 - self._timed) * spent / (spent + left))
 
-    def resume(self, step: int, done: float) -> None:
-        self.step, self._timed = step, done if self.seconds else 0.0
+    def note_check(self, seconds: float) -> None:
+        """A check that had to compile is no guide to the next, so the estimate may only double."""
+        self._check_seconds = min(seconds, 2 * self._check_seconds or 1.0)
+
+    def get_state(self) -> dict[str, float]:
+        return {"step": self.step, "elapsed": self.elapsed, "timed": self._timed * (self.seconds or 0)}
+
+    def set_state(self, state: dict[str, float]) -> None:
+        """Counts what an earlier call spent. A larger budget than that call's leaves more to do."""
+        self.step, self._start = int(state["step"]), self._start - state["elapsed"]
+        self._timed = min(1.0, state["timed"] / self.seconds) if self.seconds else 0.0

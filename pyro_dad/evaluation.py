@@ -1,5 +1,6 @@
 """How much a policy learns, with bounds on both sides and honest standard errors."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from . import team
 from .compatibility import require_compatible
 from .errors import require_count, warn
 from .methods.bounds import Bounds, Effort
@@ -17,7 +19,7 @@ from .strategy import Strategy, play
 from .tracing.sites import Trials
 from .tracing.trial import Trial
 
-_SECONDS = 25.0  # the work that a default evaluation may take, as `Trial.cost` predicts it
+_SECONDS = 30.0  # the work that a default evaluation may take, as `Trial.cost` predicts it
 _PAPER_L = 500_000
 _PLAYED_AT_ONCE = 2048
 
@@ -82,7 +84,7 @@ def evaluate(
     trial = Trial.of(model, policy.T if T is None else T)
     require_compatible(policy.space, trial.space)
     with seeded(seed), flushed_denormals(), torch.no_grad():
-        latent_seed = fresh_seed()
+        latent_seed = team.agree(fresh_seed())
         judge = Bounds(trial)
         if bounds == "contrastive":
             effort = Effort(L or int(min(_PAPER_L, _affordable(trial, 256))))
@@ -106,31 +108,24 @@ def simulate(trial: Trial, policy: Strategy, rollouts: int, seed: int) -> Iterat
         yield truth, trials
 
 
-def choose_effort(judge: Bounds, truth: Tensor, trials: Trials, L: int | None = None, gap: float = 0.01) -> Effort:
+def choose_effort(judge: Bounds, truth: Tensor, trials: Trials, L: int | None = None, gap: float = 0.015) -> Effort:
     """The cheapest way to bring the bounds within about `gap`, judged on pilot rollouts that are then discarded."""
     trial = judge.trial
     trial.switch.on = False
-    most = _affordable(trial, 200 if trial.looped else 2048)
     if trial.looped:
-        return Effort(L or max(16, int(most)))
-    # A history that gains g nats leaves a gap of about log(1 + e^g / L).
-    first = Effort(int(min(2048, max(64, most))))
-    gains = judge(truth, trials, first, joint_only=True)[1]
-    fitted = Effort(L or 1024, particles=512 if trial.cost * trial.T < 3000 else 128, moves=max(6, trial.prior.size))
-    for size in [L] if L else [2**power for power in range(10, 19)]:
-        enough = torch.nn.functional.softplus(gains - math.log(size)).mean() < gap
-        if (enough and Effort(size).terms(trial.T) < fitted.terms(trial.T)) or (
-            size > most and not trial.prior.has_density
-        ):
-            return Effort(size)
-    return fitted if trial.prior.has_density else Effort(size)
+        return Effort(L or max(16, int(_affordable(trial, 200))))
+    fitted = Effort(L or 512, particles=max(384, 24 * trial.prior.size), moves=max(8, round(1.5 * trial.prior.size)))
+    # A history that gains g nats leaves a gap of about log(1 + e^g / L). The pilot misses the largest g, hence the 2.
+    gains = judge(truth, trials, Effort(int(min(4096, max(64, _affordable(trial, 2048))))), joint_only=True)[1]
+    sizes = [L] if L else [2**power for power in range(10, 19)]
+    enough = [size for size in sizes if torch.nn.functional.softplus(gains - math.log(size / 2)).mean() < gap]
+    plain = Effort(min(enough, default=max(size for size in sizes if size <= max(sizes[0], _affordable(trial, 256)))))
+    prior_will_do = bool(enough) and plain.terms(trial.T) < fitted.terms(trial.T)
+    return team.agree(plain if prior_will_do or not trial.prior.has_density else fitted)
 
 
 def default_rollouts(trial: Trial, effort: Effort, seconds: float = _SECONDS) -> int:
-    each = (
-        (effort.terms(trial.T) * (3 if trial.targeted else 1) + 1e4 * trial.T * (not trial.looped)) * trial.cost * 1e-9
-    )
-    count = min(32768, max(200 if trial.looped else 256, seconds / each))
+    count = min(32768, max(200 if trial.looped else 256, seconds / effort.seconds(trial)))
     return int(count) if trial.looped else 2 ** int(math.log2(count))
 
 
@@ -139,20 +134,23 @@ def measure(
 ) -> Estimate:
     """Rollouts share contrastives only within small groups, so the errors come from the spread between groups."""
     trial = judge.trial
-    trial.switch.on = rollouts * effort.terms(trial.T) * trial.cost > 3e8
+    trial.switch.on = rollouts * effort.terms(trial.T) * trial.cost > 5e8
     group = 1 if trial.looped else 2 ** int(math.log2(max(1, min(64, rollouts / 32))))
-    sums, counts = [], []
-    with tqdm(total=rollouts, desc="evaluate", unit="rollout", disable=not progress, delay=3, leave=False) as bar:
+    found, turns = [], itertools.cycle(range(team.size()))
+    bar = tqdm(
+        total=rollouts, desc="evaluate", unit="rollout", disable=not progress or team.rank() > 0, delay=3, leave=False
+    )
+    with bar, seeded(fresh_seed() + team.rank()):
         for truth, trials in batches:
             for start in range(0, len(truth), group):
                 count = min(group, len(truth) - start)
-                rows = (start + torch.arange(group)).clamp(max=len(truth) - 1)  # one shape, so one compilation
-                sums.append(judge(truth[rows], trials.rows(rows), effort)[:, :count].sum(1))
-                counts.append(count)
+                if next(turns) == team.rank():
+                    rows = (start + torch.arange(group)).clamp(max=len(truth) - 1)  # one shape, so one compilation
+                    found.append([*judge(truth[rows], trials.rows(rows), effort)[:, :count].sum(1).tolist(), count])
                 bar.update(count)
-    totals, sizes = torch.stack(sums), torch.tensor(counts)[:, None]
+    totals, sizes = torch.tensor(team.gather(found), dtype=torch.float64).split([2, 1], 1)
     mean = totals.sum(0) / rollouts
-    error = ((totals - sizes * mean).square().sum(0) * len(sums) / (len(sums) - 1)).sqrt() / rollouts
+    error = ((totals - sizes * mean).square().sum(0) * len(sizes) / (len(sizes) - 1)).sqrt() / rollouts
     (lower, upper), (lower_se, upper_se) = mean.tolist(), error.nan_to_num(math.inf, math.inf).tolist()
     return Estimate(lower, lower_se, upper, upper_se, rollouts, effort.L, bounds, trial.T)
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from typing import Any
 
 import torch
@@ -11,18 +10,20 @@ from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import nn
 from tqdm.auto import tqdm
 
+from . import team
+from .advice import advise
+from .belief import belief_policy
 from .budget import Budget
-from .errors import warn
+from .checkpoints import Checkpoint
 from .loss import SequentialPCE, release
-from .monitor import Monitor
+from .monitor import Monitor, clearly_above, summarise
 from .networks import Static
 from .optim import Soap
+from .plan import Plan, make_plan
 from .policy import Check, Policy
-from .process import flushed_denormals, seeded
+from .process import flushed_denormals, fresh_seed, seeded
+from .schedule import Schedule
 from .tracing.trial import Trial
-
-_RATE = 5e-3
-_CHECKS = 10
 
 
 def fit(
@@ -39,29 +40,117 @@ def fit(
     progress: bool = True,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Policy:
-    """Trains a policy for T trials of `model`."""
-    budget = Budget(seconds, steps)
-    loss = SequentialPCE(T, gradient)
+    """Trains a policy for T trials of `model`, and returns the best one seen on held-back rollouts.
+
+    Ctrl-C ends training early, and returns the best so far.
+
+    Args:
+        model: A Pyro model of one trial, decorated with `dad.experiment`.
+        seconds: A limit on the whole call, compilation included.
+        steps: A limit on the gradient steps. With neither limit, a number that suits the model.
+        network: See `dad.networks`. The policy trains a copy.
+        optim: Any `pyro.optim` optimiser or scheduler, in place of the default and its learning-rate schedule.
+        gradient: See `dad.SequentialPCE`.
+        seed: Makes the fit repeatable on one machine, unless `seconds` is given.
+        device: Only the CPU is supported.
+        progress: Whether to show a bar, with the held-back information in nats.
+        checkpoint: A file that is rewritten at each check. If it exists, the fit carries on from it, and the limits
+            count what was spent before.
+    """
+    budget, loss = Budget(seconds, steps), SequentialPCE(T, gradient)
+    _require_options(optim, device, checkpoint)
     with seeded(seed), flushed_denormals():
         trial = Trial.of(model, T)
-        if not (budget.seconds or budget.steps):
-            budget.steps = 600
-        loss.compile = (budget.seconds or math.inf) >= 30 and (budget.steps or math.inf) >= 1000
-        policy = Policy(trial, T, network)
-        optim = Soap(policy.parameters(), _RATE) if optim is None else optim
-        svi = SVI(trial, policy, optim, loss)
-        monitor = Monitor(trial, policy, 0.05)
-        with tqdm(total=1.0, disable=not progress) as bar:
-            while budget.done < 1:
-                done = budget.done
-                optim.rate = _RATE * min(done / 0.03 + 0.01, 1 - done)
-                loss.look_ahead = float(T <= 4 and done > 0.1)
-                budget.begin_step()
-                svi.step()
-                budget.end_step(budget.step > 0)
-                if budget.done * _CHECKS >= len(policy.curve) + 1:
-                    policy.curve.append(Check(budget.step, budget.elapsed, *monitor.check()))
+        plan = make_plan(trial, budget, loss)
+        with seeded(team.agree(fresh_seed())):
+            policy = Policy(trial, T, plan.network if network is None else network)
+            monitor = Monitor(trial, policy, plan.check_seconds)
+        loss.estimator(trial, policy)
+        try:
+            with seeded(fresh_seed() + team.rank()):
+                finished = _train(loss, optim, monitor, budget, plan, progress and not team.rank(), checkpoint)
+        finally:
+            release(policy)
         monitor.restore_best()
-        release(policy)
+        policy.load_state_dict(team.agree(policy.state_dict()))
+        if finished and network is None and gradient == "auto" and plan.thorough:
+            policy = _better_of(policy, belief_policy(trial), monitor, budget)
+        if finished and not isinstance(network, Static) and not team.rank():
+            advise(policy, monitor)
+        trial.switch.until = math.inf
     policy.training_seconds = budget.elapsed
     return policy
+
+
+def _train(
+    loss: SequentialPCE,
+    optim: PyroOptim | None,
+    monitor: Monitor,
+    budget: Budget,
+    plan: Plan,
+    progress: bool,
+    path: str | os.PathLike[str] | None,
+) -> bool:
+    """Runs until the budget ends, and says whether it got that far."""
+    policy, trial, schedule = monitor.policy, monitor.trial, Schedule(loss.T)
+    default = Soap(policy.parameters(), schedule.rate(0))
+    svi = SVI(trial, policy, optim or default, loss)
+    checkpoint = None if path is None else Checkpoint(path, budget, schedule, monitor, default)
+    if checkpoint:
+        checkpoint.resume()
+
+    def check() -> None:
+        start = budget.elapsed
+        policy.curve.append(Check(budget.step, start, *monitor.check()))
+        budget.note_check(budget.elapsed - start)
+        bar.set_postfix_str(f"{policy.curve[-1].information:.2f} ± {policy.curve[-1].se:.2f} nats")
+
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    first = budget.step
+    with tqdm(total=1.0, initial=budget.done, desc="fit", bar_format=layout, disable=not progress) as bar:
+        try:
+            while (done := budget.done) < 1:
+                default.rate = schedule.rate(done)
+                schedule.apply(loss, done)
+                with budget.stepping(counted=budget.step > first):  # the first step compiles
+                    value = svi.step()
+                schedule.note(done, -value)
+                if isinstance(optim, PyroLRScheduler):
+                    optim.step(*[value][: optim.pt_scheduler_constructor is torch.optim.lr_scheduler.ReduceLROnPlateau])
+                bar.update(budget.done - bar.n)
+                if budget.done == 1 and not loss.succeeded:
+                    loss.explain_failure(trial, policy)
+                if math.floor(budget.done * plan.checks) > math.floor(done * plan.checks):
+                    check()
+                    if checkpoint:
+                        checkpoint.write()
+        except KeyboardInterrupt:
+            trial.switch.until = 0
+            check()
+            return False
+    return True
+
+
+def _better_of(policy: Policy, rival: Policy | None, monitor: Monitor, budget: Budget) -> Policy:
+    """The trained policy, which is faster to run, unless the rival is clearly more than 1% better."""
+    if rival is None:
+        return policy
+    rival.load_state_dict(team.agree(rival.state_dict()))
+    scores = monitor.score(rival)
+    if not team.agree(clearly_above(scores, 1.01 * monitor.best_scores)):
+        return policy
+    monitor.best_scores = scores
+    rival.gradient, rival.curve = (
+        policy.gradient,
+        [*policy.curve, Check(budget.step, budget.elapsed, *summarise(scores))],
+    )
+    return rival
+
+
+def _require_options(optim: object, device: str | torch.device | None, checkpoint: object) -> None:
+    if optim is not None and not isinstance(optim, PyroOptim):
+        raise TypeError(f"optim must come from pyro.optim, such as pyro.optim.Adam({{'lr': 1e-3}}), not {optim!r}.")
+    if optim is not None and checkpoint is not None:
+        raise ValueError("A checkpoint can hold only the default optimiser's state. Leave out optim or checkpoint.")
+    if device is not None and torch.device(device).type != "cpu":
+        raise ValueError(f"device={str(device)!r} is not supported: pyro_dad runs on the CPU. Leave out device.")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import weakref
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyro
 import torch
 from pyro.infer import ELBO
 
+from . import team
 from .compatibility import require_compatible
 from .errors import ModelError, require_count
 from .methods.rollout import Roller
@@ -23,6 +25,7 @@ from .tracing.trial import Trial
 GRADIENTS = ("auto", "pathwise", "enumerate", "score")
 _STEPS_BEFORE_COMPILING = 50
 _MOST_SKIPPED = 20
+_MOST_TRIALS = 5000
 
 
 class SequentialPCE(ELBO):
@@ -36,7 +39,7 @@ class SequentialPCE(ELBO):
     >>> svi = SVI(model, policy, pyro.optim.Adam({"lr": 2e-3}), loss=dad.SequentialPCE(T=10))
     >>> losses = [svi.step() for _ in range(500)]
 
-    A step whose gradient is not finite changes nothing. Twenty in a row raise `ModelError`.
+    A step whose gradient is not finite changes nothing. Twenty more of those than of good ones raise `ModelError`.
 
     Args:
         T: The number of trials.
@@ -67,11 +70,14 @@ class SequentialPCE(ELBO):
         if gradient not in GRADIENTS:
             raise ValueError(f"gradient must be one of {GRADIENTS}, not {gradient!r}.")
         self.T, self.gradient, self.compile = require_count("T", T), gradient, compile
+        if self.T > _MOST_TRIALS:
+            raise ValueError(f"T is {self.T:,}, and the limit for training is {_MOST_TRIALS:,} trials.")
         given = {"batch": (batch, 2), "L": (L, 1), "draws": (draws, 2), "moves": (moves, 0)}
         self._sizes = {name: require_count(name, n, least) for name, (n, least) in given.items() if n is not None}
         self.look_ahead, self.overrides, self.curiosity = look_ahead, overrides, 0.01
         self._bound: tuple[Any, Policy, Estimator] | None = None
         self._steps = self._skipped = 0
+        self.succeeded = False  # whether any step has been finite
 
     def estimator(self, model: Any, policy: Policy) -> Estimator:
         """The estimator for this model and policy, made on first use."""
@@ -103,14 +109,15 @@ class SequentialPCE(ELBO):
         if surrogate.requires_grad:
             (-surrogate).backward()
         grads = [p.grad for p in guide.parameters() if p.grad is not None]
-        if math.isfinite(torch.nn.utils.get_total_norm(grads)) and not surrogate.isnan():
-            self._skipped = max(0, self._skipped - 1)
+        team.average([*grads, information])
+        if math.isfinite(torch.nn.utils.get_total_norm(grads)) and not information.isnan():
+            self._skipped, self.succeeded = max(0, self._skipped - 1), True
             _register(guide)
         else:
             guide.zero_grad()
             self._skipped += 1
             if self._skipped >= _MOST_SKIPPED:
-                self._explain(self.estimator(model, guide).trial, guide)
+                self.explain_failure(self.estimator(model, guide).trial, guide)
         return -float(information)
 
     def _objective(self, model: Any, policy: Policy) -> Objective:
@@ -138,6 +145,7 @@ class SequentialPCE(ELBO):
             raise _no_gradient(trial, name, ())
         sizes = {**_default_sizes(trial, name), **self._sizes}
         batch, L, draws, moves = (sizes[key] for key in ("batch", "L", "draws", "moves"))
+        _require_memory(trial, name, batch, L)
         if name == "stepwise":
             roller = Roller(trial, policy, False, randomised, clip=False, overrides=self.overrides)
             return name, Stepwise(
@@ -149,7 +157,8 @@ class SequentialPCE(ELBO):
             return name, Pathwise(trial, roller, batch, L, draws, 0 if plain else moves)
         return name, (Score if name == "score" else Enumerate)(trial, roller, batch, L)
 
-    def _explain(self, trial: Trial, policy: Policy) -> None:
+    def explain_failure(self, trial: Trial, policy: Policy) -> None:
+        """Raises the `ModelError` that best explains why steps are not finite."""
         self._skipped = 0
         trials = play(trial, policy, trial.prior.sample(8 if trial.looped else 1024))
         others = trial.prior.sample(1, 1, 4 if trial.looped else 16)
@@ -179,10 +188,25 @@ def _default_sizes(trial: Trial, name: str) -> dict[str, int]:
     if trial.looped:
         return {"batch": max(2, 16 // trial.T), "L": 12, "draws": 6, "moves": 0, "rivals": 2}
     shrink = 2 ** max(0, round(math.log2(trial.cost * max(1, trial.T / 30) / 4) / 2))
-    batch, per_rollout = max(16, 128 // shrink), 4 if trial.targeted else 1
+    batch = max(16, min(128 // shrink, 2 ** int(math.log2(2**23 / (trial.T * len(trial.space.candidates)) + 1))))
+    per_rollout = 4 if trial.targeted else 1
     if name == "stepwise":
         return {"batch": batch, "L": max(64, 512 // shrink // per_rollout), "draws": 32, "moves": 16, "rivals": 8}
     return {"batch": batch, "L": max(32, 256 // shrink // per_rollout), "draws": 8, "moves": 32}
+
+
+def _require_memory(trial: Trial, name: str, batch: int, L: int) -> None:
+    """Refuses a step that could not fit, going by a low estimate of the numbers that it holds at once."""
+    if not hasattr(os, "sysconf"):
+        return
+    scored = L if name in ("stepwise", "score") else L / trial.T
+    needed = 4 * batch * trial.T * (1000 + 2 * scored + 3 * len(trial.space.candidates))
+    have = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > have:
+        raise ValueError(
+            f"One step with batch={batch:,}, L={L:,} and T={trial.T:,} needs over {needed / 1e9:,.0f} GB of memory, "
+            f"and this machine has {have / 1e9:.0f} GB. Lower one of them."
+        )
 
 
 _numbers = itertools.count()

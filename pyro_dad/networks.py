@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from .errors import require_count
 
-__all__ = ["DesignNetwork", "Recurrent", "Sizes", "Static", "SumPool"]
+__all__ = ["Belief", "DesignNetwork", "Recurrent", "Sizes", "Static", "SumPool"]
 
 
 @dataclass(frozen=True)
@@ -161,3 +161,57 @@ class Static(DesignNetwork):
 
     def update(self, state: Tensor, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
         return state.clone()
+
+
+class Belief(DesignNetwork):
+    """Weights on fixed particles, and the design from a fixed list that has the most one-step information under them.
+
+    It has tables in place of trained weights. `fit` fills them for models with few outcomes, and returns this network
+    only if it clearly beats the trained one, as it does where the posterior has many modes.
+    """
+
+    points: Tensor
+    answers: Tensor
+    table: Tensor
+
+    def __init__(self, particles: int, designs: int, outcomes: int) -> None:
+        super().__init__()
+        self.particles, self.designs = require_count("particles", particles), require_count("designs", designs)
+        self.outcomes = require_count("outcomes", outcomes)
+
+    def build(self, sizes: Sizes) -> None:
+        self.register_buffer("points", torch.zeros(self.designs, sizes.design))
+        self.register_buffer("answers", torch.zeros(self.outcomes, sizes.outcome))
+        # For each design and particle: the chance of every outcome but the last, and then their entropy.
+        self.register_buffer("table", torch.zeros(self.designs, self.outcomes, self.particles))
+
+    def fill(self, points: Tensor, answers: Tensor, chances: Tensor) -> None:
+        """Takes encoded designs and outcomes, and the chances `(designs, outcomes, particles)`."""
+        self.points.copy_(points)
+        self.answers.copy_(answers)
+        self.table.copy_(torch.cat([chances[:, :-1], _entropy(chances)[:, None]], 1))
+
+    def start(self, n: int) -> Tensor:
+        return self.table.new_full((n, self.particles), 1 / self.particles)
+
+    def propose(self, state: Tensor, t: Tensor) -> Tensor:
+        means = (state @ self.table.flatten(0, 1).T).reshape(-1, self.designs, self.outcomes).transpose(1, 2)
+        return self.points[(_entropy(_completed(means)) - means[:, -1]).argmax(1)]
+
+    def update(self, state: Tensor, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        chances = _completed(self.table[(x[:, None] - self.points).square().sum(2).argmin(1)])
+        answer = (y[:, None] - self.answers).square().sum(2).argmin(1)
+        state = state * chances.gather(1, answer[:, None, None].expand(-1, 1, self.particles))[:, 0] + 1e-20
+        return state / state.sum(1, keepdim=True)
+
+    def settings(self) -> dict[str, Any]:
+        return {"particles": self.particles, "designs": self.designs, "outcomes": self.outcomes}
+
+
+def _completed(rows: Tensor) -> Tensor:
+    """Rows of a `Belief` table, with the last outcome's chance in the entropy's place."""
+    return torch.cat([rows[:, :-1], (1 - rows[:, :-1].sum(1, keepdim=True)).clamp(min=0)], 1)
+
+
+def _entropy(chances: Tensor) -> Tensor:
+    return -(chances * chances.clamp(min=1e-20).log()).sum(1)

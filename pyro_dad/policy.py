@@ -99,8 +99,11 @@ class Policy(Strategy, nn.Module):
 
     def remember(self, memory: Any, position: Position, x: Tensor, index: Tensor, outcome: Tensor) -> Any:
         """The network's state after a trial whose design had the point x and the candidate number `index`."""
-        seen = torch.cat([x.float(), self.codebook.features[index]], 1) if self.codebook else x.float()
-        return self.network.update(memory, seen, self.outcome_encoder(outcome), self.clock(position))
+        return self.network.update(memory, self.seen(x, index), self.outcome_encoder(outcome), self.clock(position))
+
+    def seen(self, x: Tensor, index: Tensor) -> Tensor:
+        """A design as the network sees it."""
+        return torch.cat([x.float(), self.codebook.features[index]], 1) if self.codebook else x.float()
 
     def begin(self, n: int) -> Any:
         return self.network.start(n)

@@ -34,7 +34,14 @@ class Effort(NamedTuple):
 
     def terms(self, T: int) -> float:
         """Roughly how many likelihood terms one history costs, counting SMC's overheads as terms too."""
-        return T * self.L if not self.particles else (T + 40) * (4 * self.L + 20 * self.particles * self.moves)
+        return T * self.L if not self.particles else (T + 15) * (10 * self.L + 60 * self.particles * self.moves)
+
+    def seconds(self, trial: Trial, compiled: bool = True) -> float:
+        """Roughly the time to play and score one history. It is a prediction, so that sizes never depend on a clock."""
+        terms = self.terms(trial.T) * (4 if trial.targeted else 1)
+        if trial.looped:
+            return 1e-9 * trial.cost * (terms + 3 * trial.T)
+        return 1e-9 * (trial.cost * terms * (1.5 if compiled else 12) + 6e3 * trial.T)
 
 
 class Bounds:

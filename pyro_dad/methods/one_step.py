@@ -12,6 +12,12 @@ from .whole_history import centred, gradient_only
 _MOST_SUMMED_OUTCOMES = 64
 
 
+def count_outcomes(trial: Trial) -> float:
+    """At most how many outcomes a trial has. It is infinite unless every site is discrete, with fixed bounds."""
+    elements = [s.upper - s.lower + 1 if s.discrete else math.inf for s in trial.outcomes for _ in range(s.size)]
+    return math.prod(elements)
+
+
 class OneStep:
     """For each particle θ and design ξ, the divergence of p(y | θ, ξ) from the particles' mean prediction.
 
@@ -22,11 +28,7 @@ class OneStep:
 
     def __init__(self, trial: Trial, sampled: int, reparameterised: bool = False) -> None:
         self.trial, self.sampled, self.reparameterised = trial, sampled, reparameterised
-        sites = trial.outcomes.sites
-        count = math.prod(
-            (site.upper - site.lower + 1) ** min(site.size, 8) if site.discrete else math.inf for site in sites
-        )
-        few = count <= (4 if trial.looped else _MOST_SUMMED_OUTCOMES)
+        few = count_outcomes(trial) <= (4 if trial.looped else _MOST_SUMMED_OUTCOMES)
         self.values = trial.outcome_values() if few else None
         self._summed, self._scores = trial.kernel(self._summed_eagerly), trial.kernel(self._scores_eagerly)
 

@@ -1,0 +1,66 @@
+"""Lets a long fit stop and carry on. A checkpoint is a saved policy, with the rest of the fit's state beside it."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import team
+from .budget import Budget
+from .monitor import Monitor
+from .optim import Soap
+from .schedule import Schedule
+from .storage import _group as group_of
+from .storage import load, load_extra, save
+
+
+@dataclass
+class Checkpoint:
+    path: str | os.PathLike[str]
+    budget: Budget
+    schedule: Schedule
+    monitor: Monitor
+    optim: Soap
+
+    def write(self) -> None:
+        streams = torch.stack(team.gather([torch.get_rng_state()]))
+        if team.rank():
+            return
+        tensors = {"streams": streams, "model": self._fingerprint()}
+        monitor_tensors, monitor = self.monitor.get_state()
+        for group, members in (("optim", self.optim.get_state()), ("monitor", monitor_tensors)):
+            tensors |= {f"{group}.{name}": value for name, value in members.items()}
+        settings = {"budget": self.budget.get_state(), "tallies": self.schedule.tallies, "monitor": monitor}
+        save(self.monitor.policy, self.path, extra=(tensors, settings))
+
+    def resume(self) -> None:
+        """Carries on from the file if there is one. Otherwise writes it, so that a bad path fails at once."""
+        if not team.agree(os.path.exists(self.path)):
+            return self.write()
+        policy, name = self.monitor.policy, os.fspath(self.path)
+        tensors, settings = load_extra(self.path)
+        if "streams" not in tensors:
+            raise FileExistsError(f"{name!r} holds a saved policy, not a checkpoint. Choose another path.")
+        saved = load(self.path, self.monitor.trial.model, policy.network)
+        ours, theirs = self._fingerprint(), tensors["model"]
+        same_model = ours.shape == theirs.shape and torch.allclose(ours, theirs, 1e-4, 1e-4, equal_nan=True)
+        if not same_model or (saved.T, saved.gradient, len(tensors["streams"])) != (
+            policy.T,
+            policy.gradient,
+            team.size(),
+        ):
+            raise ValueError(
+                f"{name!r} is the checkpoint of a fit with another model, T, gradient or number of processes. "
+                "Choose another path."
+            )
+        policy.load_state_dict(saved.state_dict())
+        policy.curve, self.schedule.tallies = saved.curve, settings["tallies"]
+        self.budget.set_state(settings["budget"])
+        self.optim.set_state(group_of(tensors, "optim"))
+        self.monitor.set_state(group_of(tensors, "monitor"), settings["monitor"])
+        torch.set_rng_state(tensors["streams"][team.rank()].clone())
+
+    def _fingerprint(self) -> Tensor:
+        """Densities of a few seeded draws, which change with any constant of the model."""
+        return self.monitor.trial.survey.findings.log_density[:32].double()

@@ -1,0 +1,39 @@
+"""The sizes of a fit, chosen from the model and the budget."""
+
+import math
+from typing import NamedTuple
+
+from torch import nn
+
+from . import team
+from .budget import Budget
+from .loss import SequentialPCE
+from .networks import Recurrent
+from .tracing.kernels import is_warm
+from .tracing.trial import Trial
+
+_WORTH_COMPILING = 40.0  # seconds of training
+_OVERRIDES = 0.03
+
+
+class Plan(NamedTuple):
+    network: nn.Module
+    checks: int
+    check_seconds: float
+    thorough: bool  # whether the budget lets the network come near its best
+
+
+def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE) -> Plan:
+    """Also gives `budget` its default steps, and sets `loss` up. With a budget in steps, no clock has a say."""
+    step_seconds = 0.3 if trial.looped else (0.012 + 0.002 * trial.T) * max(1.0, trial.cost / 8) ** 0.3
+    if not (budget.seconds or budget.steps):
+        budget.steps = round(min(150, max(12, trial.T**2 / 6)) / step_seconds) * (3 if trial.looped else 1)
+    seconds = min(budget.seconds or math.inf, (budget.steps or math.inf) * step_seconds)
+
+    # A short fit uses what earlier ones compiled, but waits for nothing new.
+    compiles = seconds >= _WORTH_COMPILING
+    loss.compile = compiles or (budget.steps is None and seconds >= 5 and team.agree(is_warm()))
+    trial.switch.until = budget.moment(0.7) if compiles else 0
+    loss.overrides = _OVERRIDES
+    checks = int(min(12, max(1, seconds**0.5)))
+    return Plan(Recurrent(), checks, min(2.0, 0.04 * seconds / checks), thorough=seconds >= 12)

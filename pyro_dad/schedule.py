@@ -1,0 +1,42 @@
+"""What changes in the course of a fit."""
+
+from .loss import SequentialPCE
+
+_PEAK_RATE = 5e-3
+_CURIOSITY = 0.02
+_SHORT = 4  # experiments of up to this many trials always gain from looking ahead
+_TRYING = (0.35, 0.5)
+_WINDOWS = ((0.3, 0.35), (0.425, 0.5), (0.56, 0.62))  # before, during and after that try
+
+
+class Schedule:
+    """The learning rate, and the stepwise gradient's exploration and look-ahead, at each share of the budget.
+
+    Training starts with the one-step gradient, which has far less noise. The look-ahead is then tried for a while. It
+    returns for the rest of the fit if the information was higher with it than, on average, just before and after.
+    """
+
+    def __init__(self, T: int) -> None:
+        self.T = T
+        self.tallies = [[0.0, 0] for _ in _WINDOWS]
+
+    def rate(self, done: float) -> float:
+        return _PEAK_RATE * min(0.01 + done / 0.03, 1 - done)
+
+    def apply(self, loss: SequentialPCE, done: float) -> None:
+        loss.curiosity = _CURIOSITY * (1 - done) ** 2
+        if self.T <= _SHORT:
+            loss.look_ahead = min(1.0, done / 0.05)
+        else:
+            loss.look_ahead = float(_TRYING[0] <= done < _TRYING[1] or (done >= _WINDOWS[-1][1] and self._helped()))
+
+    def note(self, done: float, information: float) -> None:
+        for tally, (start, end) in zip(self.tallies, _WINDOWS):
+            if start <= done < end and information == information:
+                tally[:] = tally[0] + information, tally[1] + 1
+
+    def _helped(self) -> bool:
+        if not all(count for _, count in self.tallies):
+            return False
+        before, during, after = (total / count for total, count in self.tallies)
+        return during > (before + after) / 2
