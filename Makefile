@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint setup browser-setup
 
 demo: setup
 	$(BIN)/python examples/location_finding.py
 
-test: setup
-	$(BIN)/python -m pytest
+test: setup browser-setup
+	$(BIN)/python -m pytest -ra
 
 lint: setup
 	$(BIN)/ruff check .
@@ -21,3 +21,9 @@ setup: .venv/.ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[dev]"
 	touch $@
+
+# Without npm, the browser test is skipped with a notice.
+browser-setup: $(if $(shell command -v npm),examples/browser/node_modules/.package-lock.json)
+
+examples/browser/node_modules/.package-lock.json: examples/browser/package-lock.json
+	cd examples/browser && npm ci --ignore-scripts --no-audit --no-fund
