@@ -38,6 +38,15 @@ def _clamp(value: Tensor, low: Any, high: Any) -> Tensor:
     return value if high is None else value.clamp(max=high)
 
 
+def _in_order(fn: Any) -> Tensor:
+    return torch.as_tensor(fn.low is None or fn.high is None or fn.low < fn.high).all()
+
+
+def _require_order(fn: Any) -> None:
+    if fn._validate_args and not _in_order(fn):
+        raise ValueError(f"{type(fn).__name__} needs low < high, not {fn.low} and {fn.high}.")
+
+
 def _between(low: Any, high: Any) -> constraints.Constraint:
     if low is None:
         return constraints.real if high is None else constraints.less_than(high)
@@ -56,8 +65,7 @@ class TruncatedNormal(TorchDistribution):
         self.loc, self.scale, *_ = broadcast_all(loc, scale, *(end for end in (low, high) if end is not None))
         self.low, self.high = low, high
         super().__init__(self.loc.shape, validate_args=validate_args)
-        if self._validate_args and not has_valid_parameters(self):
-            raise ValueError(f"TruncatedNormal needs low < high, not {low} and {high}.")
+        _require_order(self)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:  # type: ignore[override]
@@ -115,6 +123,7 @@ class Censored(TorchDistribution):
         if shape != base.batch_shape:
             self.base_dist = base.expand(shape)
         super().__init__(shape, validate_args=validate_args)
+        _require_order(self)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:  # type: ignore[override]
@@ -142,8 +151,7 @@ class Censored(TorchDistribution):
 
 @has_valid_parameters.register
 def _valid_truncated(fn: TruncatedNormal) -> Tensor:
-    a, b, _ = fn._ends()
-    return ((fn.scale > 0) & (a < b)).all()
+    return ((fn.scale > 0) & (fn.loc == fn.loc)).all() & _in_order(fn)
 
 
 @has_atoms.register
@@ -153,7 +161,7 @@ def _censored_atoms(fn: Censored) -> bool:
 
 @has_valid_parameters.register
 def _valid_censored(fn: Censored) -> Tensor:
-    return has_valid_parameters(fn.base_dist)
+    return has_valid_parameters(fn.base_dist) & _in_order(fn)
 
 
 def _log_tail(fn: Any, value: Tensor, above: Tensor) -> Tensor:

@@ -108,7 +108,8 @@ def require_precision(survey: "Survey") -> None:
             moved[:, place] = moved[:, place].to(site.dtype).nextafter(torch.tensor(math.inf, dtype=site.dtype))
             densities.append(survey.inspect((moved, contexts)).log_density[:, survey.sites.names.index(site.name)])
         bend = (densities[0] - 2 * densities[1] + densities[2]).abs()  # (rounding step / noise)², for a Normal
-        if (bend.nan_to_num(0, 0) > 0.25 * site.size).float().mean() > 0.25:
+        coarse = (bend.nan_to_num(0, 0) > 0.25 * site.size) & (values[:, place] != 0).all(1)
+        if coarse.float().mean() > 0.25:
             raise ModelError(
                 f"The noise of outcome {site.name!r} is lost to rounding in {site.dtype}. Write the model in float64, "
                 "or subtract the outcome's typical value."

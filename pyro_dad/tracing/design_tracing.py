@@ -2,12 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.func import vmap
 
 from ..errors import ModelError
 from .charts import Chart, chart, combine, list_values
@@ -30,7 +30,7 @@ def trace_space(survey: Survey) -> DesignSpace:
         )
     for name in set(finite).intersection(survey.dependants(continuous)):
         raise ModelError(f"Finite design {name!r} depends on a continuous one. Draw it first, and that one given it.")
-    fixed = all(survey.is_fixed(name) for name in designs.names)
+    fixed = not model.takes_past and all(survey.is_fixed(name) for name in designs.names)
     shapes = {name: chart(name, survey.distributions[name]).shape for name in continuous}
     free = Layout([Site(name, shape, designs[name].dtype) for name, shape in shapes.items()], designs.dtype)
 
@@ -42,7 +42,7 @@ def trace_space(survey: Survey) -> DesignSpace:
                 values[name] = place(name, fn)
             return values[name].clone()
 
-        survey.replay(choose, context, designs.names, fixed)
+        survey.replay(choose, context, designs.names)
         return values
 
     def settle(fn: Any, z: Tensor) -> Tensor:
@@ -103,7 +103,6 @@ def _candidates(survey: Survey, finite: list[str]) -> tuple[Tensor, Tensor, Batc
     weights = torch.zeros(len(candidates), dtype=torch.float32)
     if not finite:
         return candidates, weights, None
-    fixed = all(survey.is_fixed(name) for name in finite)
 
     def log_weight(candidate: Tensor, context: Tensor) -> Tensor:
         values, terms = designs.unpack(candidate), []
@@ -112,11 +111,12 @@ def _candidates(survey: Survey, finite: list[str]) -> tuple[Tensor, Tensor, Batc
             terms.append(log_density(fn, values[name]).float())
             return values[name].clone()
 
-        survey.replay(choose, context, finite, fixed)
+        survey.replay(choose, context, finite)
         return torch.stack(terms).sum(0, keepdim=True)
 
     weigh = trace(log_weight, survey.part(designs, survey.examples.values), survey.examples.contexts)
-    moves = not set(finite).isdisjoint(survey.dependants((), past=True))
+    # The graph shows a dependence on the past however rare it is, which simulated trials might not.
+    moves = survey.model.takes_past and bool(weigh.obstacle or weigh.nodes()[1].users)
     if not moves:
         weights = possible(weigh(candidates, survey.examples.contexts[:1])[:, 0])
     if survey.model.constraint:
@@ -140,16 +140,18 @@ def _satisfied(constraint: Callable[..., Any], values: dict[str, Tensor], sites:
     wanted = {p.name for p in parameters}
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def holds(design: dict[str, Tensor]) -> Tensor:
+    def holds(design: dict[str, Any]) -> Any:
         if unknown:
-            return torch.as_tensor(constraint(design)).all()
-        return torch.as_tensor(constraint(**{k: v for k, v in design.items() if takes_all or k in wanted})).all()
+            return constraint(design)
+        return constraint(**{name: value for name, value in design.items() if takes_all or name in wanted})
 
-    try:
-        return vmap(holds)(values)
-    except (RuntimeError, ValueError, LookupError, TypeError):  # plain Python, such as `and` or a list lookup
-        columns = (column.tolist() if column.ndim == 1 else column for column in values.values())
-        return torch.stack([holds(dict(zip(values, row))) for row in zip(*columns)])
+    def each(columns: Iterable[Any]) -> Tensor:
+        return torch.tensor([bool(np.asarray(holds(dict(zip(values, row)))).all()) for row in zip(*columns)])
+
+    try:  # NumPy's numbers come first: a tensor is never found in a set, so `in` would be silently wrong
+        return each(column.numpy() for column in values.values())
+    except (AttributeError, TypeError):  # the predicate uses torch
+        return each(values.values())
 
 
 def _admits(survey: Survey) -> Batched:
