@@ -16,9 +16,9 @@ from torch import Tensor
 from .errors import require_count
 from .flattening import allowed_values, flatten, require_designs, require_outcomes, unflatten
 from .history import History
+from .preparation import Leaves, prepare
 from .process import fresh_seed, seeded
 from .run_log import Log, Row, Table
-from .preparation import Leaves, prepare
 from .stopping import Precision
 from .strategy import State, Strategy
 from .tracing.sites import Layout, Site, Trials

@@ -81,7 +81,8 @@ def _distinct(trial: Trial, trials: Trials) -> Trials:
 def _anneal(source: Particles, trials: Trials, count: int) -> tuple[Draws, Tensor]:
     """Independent SMC populations, weighted by their evidence; and all their particles, whatever their weight."""
     size = source.trial.prior.size
-    n, each, moves = (4, 32, 4) if source.trial.looped else (8, max(256, 16 * size), max(6, min(2 * size, 60)))
+    n, each = (4, 32) if source.trial.looped else (8, 128 if size <= 2 else max(256, 8 * size))
+    moves = max(2, min(size, 20))
     copies = Trials(*(field.expand(n, *field.shape[1:]) for field in trials))
     cloud = source.absorb(source.draw(each, n=n), copies, moves=moves)
     evidence = cloud.log_evidence.double().nan_to_num(-math.inf, -math.inf, -math.inf)

@@ -16,7 +16,7 @@ from .flattening import bad_designs
 from .policy import Policy
 from .process import seeded
 from .strategy import State, Strategy
-from .tracing.graphs import record
+from .tracing.recording import record
 from .tracing.trial import Trial
 
 Leaves = list[Tensor]
