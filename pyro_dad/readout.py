@@ -17,6 +17,7 @@ from .flattening import flatten
 from .history import History
 from .posterior_sampling import sample_posterior, undefined_share
 from .process import flushed_denormals, seeded, unvalidated
+from .tracing.declaration import Past
 from .tracing.densities import log_density
 from .tracing.sites import Trials
 from .tracing.trial import Trial
@@ -124,25 +125,25 @@ def history_model(model: Any, history: History) -> Callable[[], None]:
     rows = [part[0, trials.weights[0] > 0] for part in trials[:3]]
     others = {name: value for name, value in survey.reference.items() if name not in latents.names}
 
+    def run(given: dict[str, Tensor], exposed: Sequence[str], past: Past) -> Any:
+        conditioned = poutine.condition(trial.model, {name: value.clone() for name, value in given.items()})
+        with poutine.block(expose_fn=lambda msg: msg["name"] in exposed), unvalidated():
+            return poutine.trace(conditioned).get_trace(**({"past": past} if trial.model.takes_past else {})).nodes
+
     def score(values: dict[str, Tensor], design: Tensor, outcome: Tensor, context: Tensor) -> Tensor:
-        known = {**values, **survey.designs.unpack(design)}
-
-        def given(per_trial: Tensor) -> Tensor:
-            scored, terms = {**survey.per_trial.unpack(per_trial), **survey.outcomes.unpack(outcome)}, []
-
-            def choose(name: str, fn: Any) -> Tensor:
-                if name in scored:
-                    terms.append(log_density(fn, scored[name]))
-                return (scored[name] if name in scored else known[name]).clone()
-
-            survey.run(choose, context)
-            return sum(terms[1:], terms[0])
-
-        return torch.stack([given(per_trial) for per_trial in trial._per_trial_values]).logsumexp(0)
+        """Plain Pyro handlers run the model here, because the traced forms take no gradients in the latents' units."""
+        designs, outcomes = survey.designs, survey.outcomes
+        last = {**designs.unpack(context[2 : 2 + designs.size]), **outcomes.unpack(context[2 + designs.size :])}
+        past = Past(context[0].long(), lambda name: (context[int(name in outcomes.names)] > 0, last[name]))
+        terms = []
+        for per_trial in trial._per_trial_values:
+            scored = {**survey.per_trial.unpack(per_trial), **outcomes.unpack(outcome)}
+            nodes = run({**values, **designs.unpack(design), **scored}, (), past)
+            terms.append(torch.stack([log_density(nodes[name]["fn"], value) for name, value in scored.items()]).sum())
+        return torch.stack(terms).logsumexp(0)
 
     def whole_history() -> None:
-        with poutine.block(expose=list(latents.names)), unvalidated():
-            nodes = poutine.trace(poutine.condition(trial.model, others)).get_trace().nodes
+        nodes = run(others, latents.names, Past(0, lambda name: (torch.tensor(False), others[name])))
         values = {name: nodes[name]["value"] for name in latents.names}
         for site in latents:
             if values[site.name].shape != site.shape:

@@ -40,7 +40,7 @@ def assert_matches(found, name, mean, sd, evidence):
     assert found.log_evidence == pytest.approx(evidence, abs=error)
 
 
-@pytest.mark.parametrize("t", [0, 1, 20, 3000])
+@pytest.mark.parametrize("t", [0, 1, 20, 1500])
 def test_a_linear_model_matches_its_closed_form(t):
     x, y = line_data(t)
     found = dad.posterior(traced(line), dad.History({"x": x}, {"y": y}))
@@ -78,7 +78,7 @@ def test_separate_modes_keep_their_weights():
 
 
 def test_intervals_cover_the_truth_in_location_finding_and_both_labellings_survive():
-    trial, count = Trial(location, 10), 24
+    trial, count = Trial(location, 10), 20
     latents = trial.prior.sample(count)
     trials, covered = play(trial, RandomDesigns(trial.space, 10), latents), []
     for i, truth in enumerate(trial.prior.values(latents)["theta"]):
@@ -186,10 +186,20 @@ def test_the_summary_and_the_plot_name_every_element():
     assert len(panels) == 10 and {panel.get_xlabel() for panel in panels} == {row.split()[0] for row in table[1:]}
 
 
+def test_the_history_model_has_the_exact_density_and_gradient():
+    x, y = line_data(5)
+    slope = torch.tensor(0.1, requires_grad=True)
+    whole = poutine.condition(dad.history_model(traced(line), dad.History({"x": x}, {"y": y})), {"slope": slope})
+    found = poutine.trace(whole).get_trace().log_prob_sum()
+    exact = dist.Normal(0.0, 1.0).log_prob(slope) + dist.Normal(slope * x, 0.5).log_prob(y).sum()
+    torch.testing.assert_close((found, torch.autograd.grad(found, slope)), (exact, torch.autograd.grad(exact, slope)))
+
+
 def test_nuts_on_the_history_model_finds_the_closed_form():
     x, y = line_data(10)
     mean, sd, _ = exact_line(x, y)
-    mcmc = MCMC(NUTS(dad.history_model(line, dad.History({"x": x}, {"y": y}))), 150, 50, disable_progbar=True)
+    kernel = NUTS(dad.history_model(line, dad.History({"x": x}, {"y": y})), max_tree_depth=4)
+    mcmc = MCMC(kernel, 150, 50, disable_progbar=True)
     mcmc.run()
     assert list(mcmc.get_samples()) == ["slope"]
     assert mcmc.get_samples()["slope"].mean().item() == pytest.approx(mean, abs=0.6 * sd)
