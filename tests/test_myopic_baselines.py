@@ -106,7 +106,8 @@ def test_marginal_guides_for_discrete_outcomes_match_quadrature(items, schedule)
     yes = exact(dist.Bernoulli(logits=3 * (z - 0.7)).log_prob(torch.arange(2.0)[:, None]).exp())
     assert estimate(items, "marginal", torch.tensor([[5.0]]), 2**14).item() == pytest.approx(yes, abs=0.025)
     counts = exact(dist.Poisson((z / 2).exp() * 5 * 1.02).log_prob(torch.arange(80.0)[:, None]).exp())
-    assert estimate(schedule, "marginal", torch.tensor([[1.0, 5.0]]), 2**13).item() == pytest.approx(counts, abs=0.05)
+    # This guide is judged on about 1,400 outcomes, for a standard error of 0.02.
+    assert estimate(schedule, "marginal", torch.tensor([[1.0, 5.0]]), 2**17).item() == pytest.approx(counts, abs=0.07)
 
 
 def test_svi_finds_the_correlated_posterior(targeted):
@@ -200,3 +201,8 @@ def test_refusals(linear, targeted):
         Variational(linear, 3, "laplace")
     with pytest.raises(ValueError, match="effort"):
         Variational(linear, 3, effort=math.nan)
+
+
+def test_the_default_estimator_suits_the_model(linear, items, schedule, targeted):
+    chosen = [Variational(trial, trial.T).estimator for trial in (linear, items, schedule, targeted)]
+    assert chosen == ["marginal", "marginal", "posterior", "posterior"]

@@ -13,6 +13,7 @@ from ..encoding import OutcomeEncoder
 from ..errors import ModelError
 from ..methods.one_step import OneStep
 from ..process import seeded
+from ..tracing.densities import core
 from ..tracing.trial import Trial
 from .elbo import Ascent, Normals, targets_first
 from .guides import OUTCOME, TARGETS, LikelihoodMixture, MarginalGuide, NextTrial, NormalMixture, PosteriorGuide, Table
@@ -28,13 +29,14 @@ class Estimator:
     outcome, and draw fewer.
     """
 
-    def __init__(self, trial: Trial, name: str, samples: int) -> None:
+    def __init__(self, trial: Trial, name: str | None, samples: int) -> None:
+        name = _best_suited(trial) if name is None else name
         if name not in NAMES:
             raise ValueError(f"estimator must be one of {', '.join(map(repr, NAMES))}, not {name!r}.")
         if trial.targeted and name not in ("nmc", "posterior"):
             raise ModelError(
                 f"The {name!r} estimator measures all latents, not the target {trial.model.targets[0]!r} alone. "
-                "Use estimator='nmc' or 'posterior'."
+                "Use estimator='posterior' or 'nmc'."
             )
         if trial.looped and name in ("vnmc", "pce"):
             raise ModelError(
@@ -70,7 +72,9 @@ class Estimator:
             return oed.nmc_eig(model, designs, OUTCOME, TARGETS, side, side, side if self.trial.targeted else None)
         few = max(2, self.samples // 8)
         if self.name == "marginal":
-            return self._trained(oed.marginal_eig, model, self._marginal_guide(model), few, self.samples)
+            marginal = self._marginal_guide(model)
+            count = side if isinstance(marginal, LikelihoodMixture) else self.samples
+            return self._trained(oed.marginal_eig, model, marginal, max(2, count // 8), count)
         guide = PosteriorGuide(model, 2 * few, self._encoder)
         if self.name == "vnmc":
             return self._trained(oed.vnmc_eig, model, guide, (few // 2, 2), (2 * few, 8))
@@ -82,7 +86,7 @@ class Estimator:
         values = self._one_step.values
         if values is not None:
             return Table(model, max(2, min(self.samples, 8 * self.samples // len(values))), values)
-        return LikelihoodMixture(model, self._side // 2) if self.trial.scored else NormalMixture(model, self.samples)
+        return LikelihoodMixture(model, self._side) if self.trial.scored else NormalMixture(model, self.samples)
 
     def _trained(self, estimate: Callable[..., Tensor], model: NextTrial, guide: Any, each: Any, final: Any) -> Tensor:
         """Lets an estimator train its guide on `each` samples a step, and then judge with `final` ones."""
@@ -92,3 +96,11 @@ class Estimator:
                 model, model.designs, OUTCOME, TARGETS, each, self._steps, guide, optim, final_num_samples=final
             )
         return found.detach()
+
+
+def _best_suited(trial: Trial) -> str:
+    """The marginal estimator is the cheaper, but it is an upper bound: it favours designs that its guide fits badly."""
+    fn = core(trial.survey.distributions[trial.outcomes.names[0]])
+    normal = trial.outcomes.size == 1 and isinstance(fn, torch.distributions.Normal) and not trial.scored
+    fits = normal or OneStep(trial, sampled=1).values is not None
+    return "marginal" if fits and not trial.targeted else "posterior"

@@ -1,7 +1,6 @@
 """The iterative, myopic method: refit a variational posterior, then choose the best single design under it."""
 
 import math
-import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -38,12 +37,13 @@ class Variational(Strategy):
     Args:
         estimator: "marginal", "posterior", "vnmc" or "nmc" call that estimator of `pyro.contrib.oed`, with an automatic
             guide. "pce" follows gradients of the one-step PCE bound, as Foster et al. (2021) do. The default is
-            "marginal", or "nmc" for a model with nuisance latents.
+            "marginal" for one Normal outcome or one with few values, unless there are nuisance latents, and otherwise
+            "posterior".
         effort: Multiplies the work done for each trial. The usual amount already shrinks for a costly model.
     """
 
     def __init__(self, model: Any, T: int, estimator: str | None = None, *, effort: float = 1.0) -> None:
-        if isinstance(effort, bool) or not isinstance(effort, numbers.Real) or not 0 < effort <= 1000:
+        if isinstance(effort, bool) or not isinstance(effort, int | float) or not 0 < effort <= 1000:
             raise ValueError(f"effort must be a number above 0 and at most 1000, not {effort!r}.")
         self.trial = trial = supplied_trial(model, T)
         self.space, self.T = trial.space, trial.T
@@ -52,11 +52,11 @@ class Variational(Strategy):
         def scaled(usual: float, power: float, least: int) -> int:
             return max(least, round(usual * share**power))
 
-        self.estimator = ("nmc" if trial.targeted else "marginal") if estimator is None else estimator
         brevity = min(4.0, max(0.5, 14 / self.T))  # a short experiment can afford more for each trial
-        self._estimate = Estimator(trial, self.estimator, scaled(256 * brevity, 0.6, 16))
+        self._estimate = Estimator(trial, estimator, scaled(256 * brevity, 0.6, 16))
+        self.estimator = self._estimate.name
         # All experiments share their first design, so its error would never average out.
-        self._estimate_first = Estimator(trial, self.estimator, scaled(16384, 0.6, 32))
+        self._estimate_first = Estimator(trial, self.estimator, scaled(8192, 0.6, 32))
         components = scaled(min(8, 2 * size, 64 / size), 0.2, 1)
         self._refit = Refitter(trial, components, 2 * scaled(5 + size / 2, 0.2, 3), scaled(16, 0.3, 8))
         each = scaled(8, 0.2, 2)
