@@ -102,13 +102,14 @@ def panels(result, labels, **shared):
 
 
 def location(options):
-    rollouts = {"dad": 512, "greedy": 128, "variational": 128, "fixed": 2048, "random": 2048}
+    rollouts = {"dad": 1024, "greedy": 128, "variational": 128, "fixed": 2048, "random": 2048}
     result = run("location", "Location finding", dad.models.location_finding(), 30, (90, 30), rollouts, options)
     figure, drawn = panels(result, ["dad", "greedy", "fixed"], sharex=True, sharey=True)
+    reach = 1.1 * float(torch.cat([result.latents()["theta"], *(h.designs["xi"] for _, h in drawn)]).abs().max())
     for panel, history in drawn:
         dots = panel.scatter(*history.designs["xi"].T, c=range(1, 31), label="designs")
         panel.scatter(*result.latents()["theta"].T, s=200, marker="+", color="red", label="sources")
-        panel.set(xlabel="first coordinate", aspect="equal")
+        panel.set(xlabel="first coordinate", aspect="equal", xlim=(-reach, reach), ylim=(-reach, reach))
     drawn[0][0].set_ylabel("second coordinate")
     drawn[0][0].legend()
     figure.colorbar(dots, ax=[panel for panel, _ in drawn], label="trial", shrink=0.8)

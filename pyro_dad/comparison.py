@@ -13,7 +13,8 @@ import numpy
 import torch
 from tqdm.auto import tqdm
 
-from .baselines.roster import DEFAULTS, build, roster, usual_rollouts
+from . import team
+from .baselines.roster import DEFAULTS, affordable_rollouts, build, roster
 from .errors import DesignWarning, require_count
 from .evaluation import Estimate, choose_effort, default_rollouts, measure, simulate
 from .flattening import unflatten
@@ -27,7 +28,7 @@ from .tracing.trial import Trial
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SECONDS_TO_SCORE = 10.0  # for each policy, as `Trial.cost` predicts it
+_SECONDS_TO_SCORE = 15.0  # for each policy, as `Trial.cost` predicts it
 _SECONDS_TO_TIME = 2.0
 _CURVE_ROLLOUTS, _CURVE_POINTS = 256, 10
 
@@ -195,7 +196,7 @@ def compare(
     for label in counts.keys() - wanted.keys():
         raise ValueError(f"rollouts names {label!r}, but the methods are {list(wanted)}.")
     with seeded(seed):
-        latent_seed = fresh_seed()
+        latent_seed = team.agree(fresh_seed())
     trial, result = Trial.of(model, policy.T), Comparison(policy.T)
     judge = Bounds(trial)
 
@@ -234,9 +235,9 @@ def _assess(
     judge: Bounds, strategy: Strategy, rollouts: int | None, seed: int, progress: bool
 ) -> tuple[Entry, _Played]:
     trial = judge.trial
-    trial.switch.on, trial.switch.until = False, math.inf
+    trial.switch.on = False
     seconds, extrapolated = time_deployment(trial, strategy)
-    count = rollouts or usual_rollouts(trial, strategy)
+    count = rollouts or affordable_rollouts(trial, strategy, 64 if trial.looped else 2048)
     batches = simulate(trial, strategy, count, seed)
     truth, trials = next(batches)
     # A slow baseline has no rollouts to spare for a pilot. Any effort gives valid bounds, so it uses its first ones.

@@ -82,12 +82,12 @@ def designs(comparison: "Comparison", panels: list[Axes], rollout: int = 0) -> N
 
 
 def training(comparison: "Comparison", axes: Axes) -> None:
-    """The held-back checks of each trained policy, with a band of one standard error."""
+    """The held-back checks of each trained policy, with bars of one standard error."""
     lines, curves = [], _trained(comparison)
     for label, curve in curves.items():
         seconds, value, error = numpy.array([(check.seconds, check.information, check.se) for check in curve]).T
         lines += axes.plot(seconds, value, **_style(comparison, label))
-        axes.fill_between(seconds, value - error, value + error, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+        axes.errorbar(seconds, value, error, fmt="none", color=lines[-1].get_color(), capsize=3)
     axes.set(title="Training", xlabel="seconds", ylabel="held-back information (nats, lower bound)")
     axes.set_xlim(left=0)
     axes.legend(lines, map(_text, curves), fontsize="small")

@@ -74,6 +74,19 @@ def test_greedy_tries_every_finite_design_and_asks_none_twice():
     assert play(trial, Greedy(trial, 3), trial.prior.sample(2)).designs[..., 0].tolist() == [[17, 41, 3]] * 2
 
 
+def test_greedy_tells_close_designs_apart_by_drawn_counts():
+    @dad.experiment(design="plate", outcome="y")
+    def model():
+        theta, plate = (
+            pyro.sample("theta", dist.Normal(0.0, 1.0)),
+            pyro.sample("plate", dist.Categorical(torch.ones(6))),
+        )
+        pyro.sample("y", dist.Poisson((20.0 + 15 * (plate == 4)) * (0.5 * theta).exp()))  # about 0.25 nats apart
+
+    chosen = Greedy(model, 1)(dad.History({"plate": torch.zeros(32, 0)}, {"y": torch.zeros(32, 0)}))["plate"]
+    assert (chosen == 4).sum() >= 29
+
+
 @pytest.mark.parametrize("binary", [True, False])
 def test_greedy_seeks_the_targets_alone(binary):
     def model():
@@ -109,6 +122,18 @@ def test_greedy_states_are_values(yes_no):
     greedy.propose(greedy.update(state, design - 6, torch.ones(3, 1)))
     assert all(map(torch.equal, before, filter(torch.is_tensor, tree_leaves(state))))
     assert greedy.propose(state).equal(design)
+
+
+@pytest.mark.parametrize("kind", [Greedy, Badapted, Frye, Kirby])
+def test_a_live_run_can_skip_and_undo(discounting, kind):
+    run = dad.Run(kind(discounting, 8))
+    run.propose()
+    run.skip()
+    asked = run.propose()
+    run.record({"y": 1})
+    assert run.propose() != asked
+    run.undo()
+    assert run.propose() == asked
 
 
 def test_greedy_runs_a_model_that_cannot_be_batched():

@@ -22,6 +22,7 @@ from .tracker import Belief, Tracker
 _EXHAUSTIVE = 8e6  # nanoseconds, as `Trial.cost` predicts them, that trying every finite design may take
 _WORTH_COMPILING = 4e8  # likelihood terms in a batch of whole experiments
 _TERMS_AT_ONCE = 2**20
+_REPEATS = 8
 
 
 class Memory(NamedTuple):
@@ -82,6 +83,8 @@ class Greedy(Strategy):
         def choose(rows: Tensor) -> Tensor:
             return self._best(memory.belief.rows(rows), Position(*(field[rows] for field in position)))
 
+        if not len(position.context):
+            return position.context.new_zeros(0, self.space.designs.size)
         with self._working(memory, 0):
             return self._tracker.in_blocks(choose, torch.arange(len(position.context)))
 
@@ -104,7 +107,13 @@ class Greedy(Strategy):
             switch.on = before
 
     def _best(self, belief: Belief, position: Position) -> Tensor:
-        return self._search(self._objective(belief, position.context), belief.trials, position)
+        def careful(designs: Tensor) -> Tensor:
+            return torch.stack([self._objective(belief, position.context)(designs) for _ in range(_REPEATS)]).mean(0)
+
+        # Samplers of counts use the random stream unevenly, so shared draws do not cancel their noise.
+        noisy = self.trial.scored and not (self._summed or self.trial.looped)
+        objective = self._objective(belief, position.context)
+        return self._search(objective, belief.trials, position, careful if noisy else None)
 
     def _objective(self, belief: Belief, context: Tensor) -> Objective:
         """The one-step information about the targets, for any designs."""

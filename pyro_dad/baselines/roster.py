@@ -15,6 +15,7 @@ from .variational import Variational
 
 DEFAULTS = ("random", "fixed", "variational", "greedy")
 _FIXED_STEPS = 300  # a few static numbers settle far sooner than a network does
+_LONG_FIXED_STEPS = 800  # enough for `fit` to compile, without which a long experiment's steps are slow
 _NAMED: dict[str, Any] = {
     kind.__name__.lower(): kind for kind in (Random, Fixed, Variational, Greedy, SeqBED, Kirby, Frye, Badapted)
 }
@@ -46,16 +47,17 @@ def build(trial: Trial, given: Any, progress: bool) -> Strategy:
         return given
     if not isinstance(given, str):
         return Rule(trial, trial.T, given) if callable(given) else Listed(trial, trial.T, given)
-    options = {"steps": _FIXED_STEPS, "progress": progress} if given == "fixed" else {}
+    steps = _FIXED_STEPS if trial.T <= 20 else _LONG_FIXED_STEPS
+    options = {"steps": steps, "progress": progress} if given == "fixed" else {}
     return _NAMED[given](trial, trial.T, **options)
 
 
-def usual_rollouts(trial: Trial, strategy: Strategy) -> int:
-    """How many experiments a comparison plays by default: fewer for methods that compute between trials."""
+def affordable_rollouts(trial: Trial, strategy: Strategy, most: int) -> int:
+    """`most` experiments, or fewer for a method that computes between trials."""
     if isinstance(strategy, SeqBED):
-        return 4 if trial.looped else 16
+        return min(most, 4 if trial.looped else 16)
     if isinstance(strategy, Greedy):
-        return 8 if trial.looped else 64 * min(4, max(1, round(6e9 / (64 * strategy.terms * trial.cost))))
+        return min(most, 8 if trial.looped else 64 * min(4, max(1, round(6e9 / (64 * strategy.terms * trial.cost)))))
     if isinstance(strategy, Variational):
-        return 8 if trial.looped else 256
-    return 64 if trial.looped else 512 if isinstance(strategy, Rule) and not strategy.batched else 2048
+        return min(most, 8 if trial.looped else 256)
+    return min(most, 512) if isinstance(strategy, Rule) and not strategy.batched else most

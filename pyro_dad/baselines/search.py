@@ -13,6 +13,7 @@ from ..tracing.space import REACH, DesignSpace, Position
 Objective = Callable[[Tensor], Tensor]  # designs (n, J, size) -> values (n, J)
 
 _PARENTS = 4
+_FINALISTS = 12
 _NEIGHBOURS = 32
 
 
@@ -42,10 +43,13 @@ class Search:
         self.space, self.first, self.rounds, self.each = space, first, rounds, each
         self._places = space.candidates / space.candidates.std(0, correction=0).clamp(min=1e-12)
 
-    def __call__(self, objective: Objective, trials: Trials, position: Position) -> Tensor:
+    def __call__(
+        self, objective: Objective, trials: Trials, position: Position, careful: Objective | None = None
+    ) -> Tensor:
+        """The best design for each experiment. If the objective is noisy, a `careful` one picks among the finalists."""
         allowed, context = self.space.log_weights(position) > -math.inf, position.context[:, None]
 
-        def value(points: Points) -> Tensor:
+        def value(points: Points, objective: Objective = objective) -> Tensor:
             found = objective(self.space.decode(*points, context))
             # One that cannot be scored still beats one that is not allowed.
             return found.nan_to_num(-1e30, -1e30, -1e30).where(allowed.gather(1, points.index), -math.inf)
@@ -55,6 +59,9 @@ class Search:
         for _ in range(self.rounds):
             more = self._near(points, values)
             points, values = points.join(more), torch.cat([values, value(more)], 1)
+        if careful:
+            points = points.take(values.topk(min(_FINALISTS, values.shape[1])).indices)
+            values = value(points, careful)
         return self.space.decode(*points.take(values.argmax(1, keepdim=True)), context)[:, 0]
 
     def _opening(self, trials: Trials, allowed: Tensor) -> Points:
