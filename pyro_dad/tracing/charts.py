@@ -82,8 +82,8 @@ def _quantile(fn: Any, z: Tensor, span: range) -> Tensor:
 
 
 def _peel(fn: Any) -> tuple[Any, list[td.Transform]]:
-    fn, transforms = core(fn), []
-    while is_generic_transform(fn) and not is_customised(fn):
+    fn, transforms = core(fn), list[td.Transform]()
+    while (is_generic_transform(fn) or isinstance(fn, dist.LKJ)) and not is_customised(fn):
         fn, transforms = core(fn.base_dist), [*fn.transforms, *transforms]
     return fn, transforms
 

@@ -6,18 +6,20 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from pyro.distributions import Empirical
 from torch import Tensor
 
 from ..errors import ModelError
 from ..process import seeded
 from .graphs import Batched, loop
 from .recording import is_random
-from .supports import core, has_atoms, is_discrete
+from .supports import core, is_discrete
 
 if TYPE_CHECKING:
     from .survey import Survey
 
 _REPEATS = 4
+_LARGE_COUNT = 1e5
 
 
 def require_roles(survey: "Survey") -> None:
@@ -97,26 +99,27 @@ def require_repeatable(
 
 
 def require_precision(survey: "Survey") -> None:
-    """Refuses a continuous outcome whose draws are so rounded that they no longer follow its density."""
+    """Refuses an outcome whose draws are so rounded that they no longer follow its density."""
     values, contexts = (field[: 48 if survey.obstacle else 1024] for field in survey.draws)
     for site in survey.outcomes:
         fn, place = survey.distributions[site.name], survey.sites.slices[site.name]
-        if site.discrete:
+        large = (values[:, place].abs() > (_LARGE_COUNT if site.discrete else 0)).all(1)
+        if not (site.dtype.is_floating_point and large.any()) or isinstance(core(fn), Empirical):
             continue
         moved, densities = values.clone(), []
         for _ in range(3):
-            moved[:, place] = moved[:, place].to(site.dtype).nextafter(torch.tensor(math.inf, dtype=site.dtype))
+            old = moved[:, place].to(site.dtype)
+            moved[:, place] = old.nextafter(old + math.inf).maximum(old + site.discrete).where(large[:, None], old)
             densities.append(survey.inspect((moved, contexts)).log_density[:, survey.sites.names.index(site.name)])
-        bend = (densities[0] - 2 * densities[1] + densities[2]).abs()  # (rounding step / noise)², for a Normal
-        coarse = (bend.nan_to_num(0, 0) > 0.25 * site.size) & (values[:, place] != 0).all(1)
-        if coarse.float().mean() > 0.25:
+        bend = torch.stack(densities).diff(2, 0).abs()  # (step / noise)² for a Normal, plus any rounding error
+        if (bend.nan_to_num(0, 0) > 0.25 * site.size).float().mean() > 0.25:
             raise ModelError(
                 f"The noise of outcome {site.name!r} is lost to rounding in {site.dtype}. Write the model in float64, "
                 "or subtract the outcome's typical value."
             )
         seen = survey.draws.values[:, place]
         seen = seen[seen.isfinite().all(1) & (survey.findings.valid > 0).all(1)]
-        if len(seen) and core(fn).has_rsample and not has_atoms(fn) and core(fn).support.event_dim < 2:
+        if len(seen) and core(fn).has_rsample and not site.discrete and core(fn).support.event_dim < 2:
             piled = torch.maximum((seen == seen.amin(0)).sum(0), (seen == seen.amax(0)).sum(0))
             if piled.max() > 4 + len(seen) / 100:
                 raise ModelError(

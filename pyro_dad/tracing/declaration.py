@@ -1,12 +1,13 @@
 """What the user declares about a model: which sites are designs and outcomes."""
 
-import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from ..errors import ModelError, require_count
@@ -79,12 +80,22 @@ class Experiment:
             ) from None
 
     def _around(self, fn: Callable[..., Any]) -> "Experiment":
-        other = copy.copy(self)
-        vars(other).update(fn=fn, __wrapped__=fn)
+        other = object.__new__(Experiment)
+        vars(other).update(vars(self), fn=fn, __wrapped__=fn)
         return other
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickles by name, as a function does, where the decorator has taken that function's name."""
+        name = getattr(self, "__qualname__", "")
+        return name if getattr(sys.modules.get(self.__module__), name, None) is self else super().__reduce__()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.takes_past and "past" not in self._signature().bind_partial(*args, **kwargs).arguments:
+            if any(getattr(handler, "runs_a_trial", False) for handler in _PYRO_STACK):
+                raise ModelError(
+                    f"The model of design {self.design[0]!r} takes `past`, but the function around it does not pass "
+                    "that on. Give the outer function a parameter called `past`, and hand it over."
+                )
             kwargs["past"] = Past()
         return self.fn(*args, **kwargs)
 

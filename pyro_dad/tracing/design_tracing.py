@@ -32,6 +32,14 @@ def trace_space(survey: Survey) -> DesignSpace:
         raise ModelError(f"Finite design {name!r} depends on a continuous one. Draw it first, and that one given it.")
     fixed = not model.takes_past and all(survey.is_fixed(name) for name in designs.names)
     shapes = {name: chart(name, survey.distributions[name]).shape for name in continuous}
+    for name in continuous:
+        view = Chart(survey.distributions[name])
+        mixture = isinstance(view.base, torch.distributions.MixtureSameFamily)
+        if mixture and not in_support(view.base, view.inner(2 * torch.randn(4096, *view.shape))):
+            raise ModelError(
+                f"The support of design {name!r} has gaps. Choose the range with a Categorical design, and draw this "
+                "site between that range's bounds."
+            )
     free = Layout([Site(name, shape, designs[name].dtype) for name, shape in shapes.items()], designs.dtype)
 
     def walk(candidate: Tensor, context: Tensor, place: Callable[[str, Any], Tensor]) -> dict[str, Tensor]:

@@ -4,19 +4,23 @@ import os
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pyro
 import torch
 from torch import Tensor, fx
 from torch.func import vmap
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import ModelError
 from ..process import seeded, unvalidated
-from .recording import record, varying
+from .recording import is_random, record, varying
 
 Function = Callable[..., Tensor]
+_functorch: Any = torch._C._functorch
 
 
 class Batched:
@@ -41,18 +45,21 @@ class Batched:
         if batch.numel() == 1:
             result = self.fn(*(arg.reshape(arg.shape[-1]) for arg in args))
         elif self.random:
-            result = vmap(self.fn, randomness="different")(*_flatten(args, batch))
+            result = vmap(self._quiet(), randomness="different")(*_flatten(args, batch))
         else:
             result = self._broadcast(args, batch)
         return result.reshape(*batch, result.shape[-1])
 
     def _broadcast(self, args: Sequence[Tensor], batch: torch.Size) -> Tensor:
         """One vmap for each axis, so that what depends on only some of the arguments is computed once for those."""
-        fn = self.fn if self.fusable else _quietly(self.fn)
+        fn = self._quiet()
         for axis in reversed(range(len(batch))):
             if batch[axis] > 1:
                 fn = vmap(fn, tuple(0 if arg.shape[axis] > 1 else None for arg in args))
         return fn(*(arg.reshape([n for n in arg.shape[:-1] if n > 1] + [arg.shape[-1]]) for arg in args))
+
+    def _quiet(self) -> Function:
+        return self.fn if self.fusable else _unreported_fallback()(self.fn)
 
     def nodes(self) -> list[fx.Node]:
         return list(self.fn.graph.nodes) if isinstance(self.fn, fx.GraphModule) else []
@@ -70,13 +77,27 @@ def _flatten(args: Sequence[Tensor], batch: torch.Size) -> list[Tensor]:
     return [arg.expand(*batch, -1).reshape(batch.numel(), arg.shape[-1]) for arg in args]
 
 
-def _quietly(fn: Function) -> Function:
-    def call(*args: Tensor) -> Tensor:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            return fn(*args)
+@contextmanager
+def _unreported_fallback() -> Iterator[None]:
+    """vmap loops over an operation that it has no rule for, and says so on stderr at every call."""
+    _functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_warning_enabled(True)
 
-    return call
+
+def _is_fusable(batched: Batched, examples: Sequence[Tensor]) -> bool:
+    """Whether vmap has a rule for every operation."""
+    before = _functorch._is_vmap_fallback_enabled()
+    _functorch._set_vmap_fallback_enabled(False)
+    try:
+        batched(*examples)
+    except RuntimeError:
+        return False
+    finally:
+        _functorch._set_vmap_fallback_enabled(before)
+    return True
 
 
 @torch.no_grad()
@@ -87,6 +108,13 @@ def loop(fn: Function, *args: Tensor) -> Tensor:
     return results.reshape(*batch, results.shape[-1])
 
 
+@contextmanager
+def _apart() -> Iterator[None]:
+    """Sets aside the caller's modes: a function may first be needed while a kernel is itself being recorded."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), seeded(0), unvalidated():
+        yield
+
+
 def trace(fn: Function, *examples: Tensor, random: bool = False, obstacle: str | None = None) -> Batched:
     """Batches `fn`, given a few rows of example arguments on which the graph must agree with a plain loop.
 
@@ -95,15 +123,16 @@ def trace(fn: Function, *examples: Tensor, random: bool = False, obstacle: str |
     """
     if obstacle:
         return Batched(fn, random, obstacle)
-    with seeded(0), torch.no_grad(), unvalidated(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with _apart(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         try:
             if not random:
                 _require_batchable(fn, examples)
             batched = Batched(record(fn, *(example[0] for example in examples)), random)
-            caught.clear()
+            for node in filter(is_random, batched.nodes()):
+                _require_separate_draws(node.target)
+            batched.fusable = _is_fusable(batched, examples)
             result = batched(*examples)
-            batched.fusable = not any("performance drop" in str(warning.message) for warning in caught)
         except ModelError:
             raise
         except Exception as error:
@@ -119,6 +148,11 @@ def _require_batchable(fn: Function, examples: Sequence[Tensor]) -> None:
     except RuntimeError as error:  # some distributions, such as OrderedLogistic, fill a tensor: no user can mend that
         if "inplace" not in str(error) or not _is_library(traceback.extract_tb(error.__traceback__)[-1].filename):
             raise
+
+
+def _require_separate_draws(op: Any) -> None:
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "FuncTorchVmapMode"):
+        raise RuntimeError(f"vmap would share one draw of {op} across the batch")
 
 
 def _is_library(filename: str) -> bool:

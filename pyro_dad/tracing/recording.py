@@ -115,7 +115,7 @@ class _Tape(TorchDispatchMode):
         elif torch.Tag.dynamic_output_shape in op.tags:
             self.refuse_to_read(args)
         self.mutates |= op._schema.is_mutable
-        node = self.graph.create_node("call_function", op, *self._lift((args, kwargs)), name=op.overloadpacket.__name__)
+        node = self.graph.create_node("call_function", op, self._lift(args), self._lift(kwargs), op.__name__)
         result = op(*args, **kwargs)
         self._bind(node, result, is_random(node) or not self.live.isdisjoint(node.all_input_nodes))
         return result

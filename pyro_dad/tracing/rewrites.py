@@ -87,6 +87,8 @@ REWRITES: dict[Any, Callable[..., Tensor]] = {
     aten._sample_dirichlet.default: _dirichlet,
     aten.binomial.default: _binomial,
     aten.copy.default: _copy,
+    aten.fill.Tensor: _copy,
+    aten.fill.Scalar: lambda x, value: torch.full(x.shape, value, dtype=x.dtype),
     **{
         op.default: functools.partial(_scatter, op.default)
         for op in (aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter)

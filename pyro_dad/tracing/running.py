@@ -23,6 +23,8 @@ class _Finished(BaseException):
 
 
 class _Decide(Messenger):
+    runs_a_trial = True
+
     def __init__(self, choose: Choose, initial: dict[str, Tensor], declared: Collection[str]) -> None:
         super().__init__()
         self.choose, self.initial, self.declared = choose, initial, declared

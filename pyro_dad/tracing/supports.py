@@ -37,6 +37,8 @@ def is_discrete(fn: Any) -> bool:
         return is_discrete(fn.base_dist)
     if isinstance(fn, td.MixtureSameFamily):
         return is_discrete(fn.component_distribution)
+    if isinstance(fn, dist.MaskedMixture):
+        return is_discrete(fn.component0) and is_discrete(fn.component1)
     return isinstance(fn, dist.Empirical) or bool(fn.support.is_discrete)
 
 
@@ -112,6 +114,12 @@ def inside(fn: Any, value: Tensor) -> Tensor:
         return (value == 0) | inside(fn.base_dist, value)
     if isinstance(fn, td.Multinomial):
         return ((value >= 0) & (value % 1 == 0)).all(-1) & (value.sum(-1) == fn.total_count)
+    if isinstance(fn, dist.MaskedMixture):
+        return torch.where(fn.mask, inside(fn.component1, value), inside(fn.component0, value))
+    if isinstance(fn, dist.LKJ):  # torch's check of a positive definite matrix branches
+        unit = ((value.diagonal(0, -2, -1) - 1).abs() < _ROUNDING).all(-1)
+        symmetric = ((value - value.mT).abs() < _ROUNDING).flatten(-2).all(-1)
+        return unit & symmetric & (torch.linalg.cholesky_ex(value).info == 0)
     if fn.support is constraints.simplex:  # torch allows too little rounding error for a value typed in or converted
         return (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < _ROUNDING)
     return fn.support.check(value)

@@ -223,7 +223,7 @@ class Survey:
         rows = 256 if self.sampling_obstacle else min(8192, max(256, 2**22 // width))
         start = contexts = first_context(math.ceil(rows / steps), self.designs, self.outcomes)
         design_columns = [self.sites.names.index(name) for name in self.designs.names]
-        kept = []
+        kept: list[list[Tensor]] = []
         for t in range(steps):
             with tables_checked(self.designs, t):
                 draws = Draws(self._simulate(contexts), contexts)

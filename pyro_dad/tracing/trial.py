@@ -26,7 +26,7 @@ _MOST_PER_TRIAL_VALUES = 512
 
 
 class Trial:
-    """One trial of an experiment of T trials, with the model's constants as they were when this was made.
+    """One trial of an experiment of T trials, for one job: each function holds the constants of its first use.
 
     Methods take latents u (see `Prior`) and flat designs, outcomes and contexts (see `Trials`). Each is
     `(*batch, size)`, with the same number of batch axes, and those broadcast.

@@ -48,6 +48,7 @@ FAMILIES = {
     "LowRankMultivariateNormal": lambda a: dist.LowRankMultivariateNormal(a * EYE[0], EYE[:, :1] + a, 1 + EYE[0]),
     "MultivariateStudentT": lambda a: dist.MultivariateStudentT(5.0, a * EYE[0], EYE),
     "LKJCholesky": lambda a: dist.LKJCholesky(3, a),
+    "LKJ": lambda a: dist.LKJ(3, a),
     "TruncatedNormal": lambda a: TruncatedNormal(a, 1.0, 0.5, 2 * a),
     "Folded": lambda a: dist.FoldedDistribution(dist.Normal(a, 1.0)),
     "log-uniform": lambda a: dist.TransformedDistribution(dist.Uniform(-a, a), transforms.ExpTransform()),
@@ -81,7 +82,10 @@ REFUSED = {("Censored", "prior"), ("Censored", "design"), ("DirichletMultinomial
 def assert_same_distribution(found, fn):
     expected = fn.sample((N,))
     for ours, theirs in zip(found.reshape(N, -1).T, expected.reshape(N, -1).T):
-        assert stats.ks_2samp(ours.detach(), theirs, method="asymp").pvalue > 1e-5
+        assert (
+            stats.ks_2samp(*(v.detach().double().round(decimals=4) for v in (ours, theirs)), method="asymp").pvalue
+            > 1e-5
+        )
 
 
 def fixed(name):

@@ -10,7 +10,7 @@ from pyro_dad.compatibility import require_compatible
 from pyro_dad.strategy import RandomDesigns, play
 from pyro_dad.tracing.trial import Trial
 
-ONE = torch.ones(2)
+ONE, ENDS = torch.ones(2), torch.tensor([0.0, 1.5])
 
 
 def asking(ask, design="x", prior=1.0, outcome=lambda mean: pyro.sample("y", dist.Normal(mean, 1.0)), **options):
@@ -155,6 +155,12 @@ IMPOSSIBLE = {
     "finite after continuous": (
         asking(lambda past: pyro.sample("b", dist.Bernoulli(between("a", 0.0, 1.0))), ["a", "b"]),
         "'b' depends on a continuous",
+    ),
+    "gaps": (
+        asking(
+            lambda past: pyro.sample("x", dist.MixtureSameFamily(dist.Categorical(ONE), dist.Uniform(ENDS, ENDS + 1)))
+        ),
+        "'x' has gaps",
     ),
     "too many candidates": (
         asking(lambda past: choice("a", 5000) * choice("b", 5000) / 1e7, ["a", "b"]),

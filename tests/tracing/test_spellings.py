@@ -350,6 +350,11 @@ REFUSED = {
     "past of a latent": (experiment(lambda past: observe(normal() @ box() + past.last("theta", 0.0))), "'theta'"),
     "past of another shape": (experiment(lambda past: observe(normal() @ box() + past.last("x", 0.0)[0])), "shape"),
     "table too short": (experiment(lambda past: observe(normal() @ box() * ONE[past.t])), "trial 3.*past.t"),
+    "past not handed over": (experiment(lambda: FAST["past"]()), "'x' takes `past`"),
+    "count lost to rounding": (
+        linear(outcome=lambda mean: pyro.sample("y", dist.NegativeBinomial(1e7 * mean.exp(), 0.5))),
+        "'y' is lost to rounding",
+    ),
     "continuous max_uses": (linear(max_uses=1), "'x' is continuous"),
 }
 
@@ -386,6 +391,13 @@ def test_spelling_is_looped_and_right(name):
         trial = Trial(model, 2)
         assert_linear_gaussian(trial, 200)
     assert len(caught) == 1 and line in str(caught[0].message)
+
+
+def test_an_operation_with_no_batching_rule_is_silent_and_left_uncompiled(capfd):
+    trial = Trial(linear(lambda theta, x: theta @ x + 0 * torch.histc(x.detach()).sum()), 1)
+    u = trial.prior.sample(3)
+    trial.log_likelihood(u, u, u[:, :1], trial.space.start(3).context)
+    assert not trial.looped and not trial.density.fusable and not capfd.readouterr().err
 
 
 def test_a_branch_on_a_tensor_that_pyro_filled_is_not_frozen():

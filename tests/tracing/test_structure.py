@@ -1,6 +1,7 @@
 """Models whose structure is not the plainest, against closed forms and quadrature."""
 
 import math
+import pickle
 import random
 
 import numpy as np
@@ -335,6 +336,18 @@ def test_the_decorated_model_is_still_a_pyro_model(store):
     chain = MCMC(NUTS(observed), num_samples=100, warmup_steps=30, disable_progbar=True)
     chain.run()
     assert chain.get_samples()["theta"].mean() == pytest.approx(1.5, abs=0.5)
+
+
+def test_a_decorated_model_pickles():
+    assert pickle.loads(pickle.dumps(hierarchical)) is hierarchical
+    assert pickle.loads(pickle.dumps(dad.experiment("x", "z")(sign))).outcome == ("z",)
+
+
+def test_a_model_is_traced_under_inference_mode():
+    with torch.inference_mode():
+        trial = Trial(hierarchical, 2)
+        assert not trial.looped
+        assert_information(trial, RandomDesigns(trial.space, 2), gaussian(5, 1, 2), rollouts=512, L=512)
 
 
 @pytest.mark.parametrize("T", [0, -1, 2.5, True, "3", None, math.nan, math.inf])
