@@ -28,7 +28,9 @@ def plot(comparison: "Comparison", kind: str = "all") -> Figure:
         raise ValueError("No policy in this comparison has a training curve. Only dad.fit records one.")
     kinds = [kind] if kind != "all" else ["information", "designs", *(["training"] if _trained(comparison) else [])]
     figure = pyplot.figure(figsize=(0.8 + 5 * len(kinds), 4.6), layout="constrained")
-    for name, cell in zip(kinds, figure.add_gridspec(1, len(kinds))):
+    grid = figure.add_gridspec(1, len(kinds))
+    for number, name in enumerate(kinds):
+        cell = grid[number]
         if name == "designs":
             count = min(_MOST_DESIGN_PANELS, comparison.policies["dad"].space.designs.size)
             designs(comparison, list(cell.subgridspec(count, 1).subplots(sharex=True, squeeze=False)[:, 0]))
@@ -75,7 +77,7 @@ def designs(comparison: "Comparison", panels: list[Axes], rollout: int = 0) -> N
             axes.set_yscale("log")
     shown = f" (first {len(panels)} of {len(columns)} numbers)" if len(columns) > len(panels) else ""
     panels[0].set_title("Designs of one rollout" + shown, pad=8 + 14 * -(-len(lines) // 5))
-    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0, "frameon": False}
+    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0, "frameon": False}
     panels[0].legend(lines, map(_text, comparison), ncols=5, fontsize="small", columnspacing=0.8, **place)
     panels[-1].set_xlabel("trial")
     panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -21,11 +21,11 @@ class Points(NamedTuple):
     """J designs for each of n experiments, as `DesignSpace` numbers them."""
 
     x: Tensor  # (n, J, free)
-    index: Tensor  # (n, J)
+    candidate: Tensor  # (n, J)
 
     def take(self, which: Tensor) -> "Points":
         rows = torch.arange(len(which))[:, None]
-        return Points(self.x[rows, which], self.index[rows, which])
+        return Points(self.x[rows, which], self.candidate[rows, which])
 
     def join(self, other: "Points") -> "Points":
         return Points(*(torch.cat(pair, 1) for pair in zip(self, other)))
@@ -52,7 +52,7 @@ class Search:
         def value(points: Points, objective: Objective = objective) -> Tensor:
             found = objective(self.space.decode(*points, context))
             # One that cannot be scored still beats one that is not allowed.
-            return found.nan_to_num(-1e30, -1e30, -1e30).where(allowed.gather(1, points.index), -math.inf)
+            return found.nan_to_num(-1e30, -1e30, -1e30).where(allowed.gather(1, points.candidate), -math.inf)
 
         points = self._opening(trials, allowed)
         values = value(points)
@@ -78,7 +78,7 @@ class Search:
         nearby = earlier.x + noise * _log_uniform((n, J, 1), 1e-3, 1.0)
         return Points(
             nearby.where(local[:, None], x).clamp(-REACH, REACH),
-            earlier.index.where(local & allowed.gather(1, earlier.index), index),
+            earlier.candidate.where(local & allowed.gather(1, earlier.candidate), index),
         )
 
     def _near(self, points: Points, values: Tensor) -> Points:
