@@ -4,6 +4,7 @@ Training does not change the amount of work, so the policies are untrained. Run 
 """
 
 import argparse
+import multiprocessing
 import runpy
 import tempfile
 import time
@@ -12,10 +13,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-import pyro_dad as dad
-
 Experiment = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "onnx_runtime.py"))["Experiment"]
-CASES = {"discounting": (dad.models.discounting, 20), "location finding": (dad.models.location_finding, 30)}
+CASES = {"discounting": 20, "location_finding": 30}
 
 
 def trial_times(path, runs):
@@ -24,8 +23,7 @@ def trial_times(path, runs):
     for _ in range(runs):
         experiment = Experiment(path)
         times.append([])
-        while not experiment.done:
-            outcome = {"y": int(random.integers(2))}
+        for outcome in [{"y": y} for y in random.integers(2, size=experiment.about["T"]).tolist()]:
             start = time.perf_counter()
             experiment.record(outcome)
             experiment.propose()
@@ -34,18 +32,20 @@ def trial_times(path, runs):
 
 
 def main():
+    import pyro_dad as dad  # only here, so that the timed process has no torch, as on a lab machine
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100)
     runs = parser.parse_args().runs
     print(f"onnxruntime {onnxruntime.__version__}, one thread, {runs} runs\n")
     print("| Model | Export (s) | File (kB) | Median (ms) | 99th percentile (ms) | First trial (ms) |")
     print("|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as lab:
         path = Path(folder) / "policy.onnx"
-        for name, (factory, T) in CASES.items():
-            policy, start = dad.Policy(factory(), T), time.perf_counter()
+        for name, T in CASES.items():
+            policy, start = dad.Policy(getattr(dad.models, name)(), T), time.perf_counter()
             policy.export(path)
-            seconds, times = time.perf_counter() - start, trial_times(path, runs)
+            seconds, times = time.perf_counter() - start, lab.apply(trial_times, (path, runs))
             figures = np.median(times), np.percentile(times, 99), np.median(times[:, 0])
             size = path.stat().st_size / 1000
             print(f"| {name} | {seconds:.1f} | {size:.0f} | " + " | ".join(f"{ms:.3f}" for ms in figures) + " |")

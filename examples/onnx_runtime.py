@@ -6,6 +6,7 @@ It prints each design and asks for the response. Import `Experiment` to drive an
 """
 
 import json
+import math
 import sys
 
 import numpy as np
@@ -23,8 +24,9 @@ class Experiment:
         options.enable_cpu_mem_arena = options.enable_mem_reuse = False
         self.session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self.about = json.loads(self.session.get_modelmeta().custom_metadata_map["pyro_dad"])
+        self.designs, self.outcomes = locate(self.about["designs"]), locate(self.about["outcomes"])
 
-        # onnxruntime reads and writes these arrays in place.
+        # onnxruntime reads and writes these rows in place, which is quicker than passing arrays on each call.
         self.rows, self.binding = {}, self.session.io_binding()
         for ports, bind in (
             (self.session.get_inputs(), self.binding.bind_ortvalue_input),
@@ -33,66 +35,77 @@ class Experiment:
             for port in ports:
                 array = np.zeros(port.shape, TYPES[port.type])
                 bind(port.name, ort.OrtValue.ortvalue_from_numpy(array))
-                self.rows[port.name] = array[0]
-        self.shown = split(self.rows["design"], self.about["designs"])
-        self.measured = split(self.rows["outcome"], self.about["outcomes"])
-        self.proposed = split(self.rows["next_design"], self.about["designs"])
+                self.rows[port.name] = memoryview(array[0])
 
-        self.rows["design"][:] = np.nan  # there is no trial to record yet, so this only asks for the first design
+        self.rows["design"][0] = math.nan  # there is no trial to record yet, so this only asks for the first design
         self.session.run_with_iobinding(self.binding)
 
     @property
     def done(self):
-        return bool(self.rows["done"][0])
+        return self.rows["done"][0]
 
     def propose(self):
-        if any(value != value for value in self.rows["next_design"].tolist()):
+        row = self.rows["next_design"].tolist()
+        if math.isnan(sum(row)):
             raise ValueError("The design space has no allowed design left.")
         return {
-            site["name"]: (value.astype(int) if site["integer"] else value).tolist()
-            for site, value in zip(self.about["designs"], self.proposed.values())
+            name: np.array(row[place], kind).reshape(shape).tolist() if shape else kind(row[place.start])
+            for name, (place, shape, kind) in self.designs.items()
         }
 
     def record(self, outcomes, shown=None):
         """Records a trial, or a missed one if `outcomes` is None. `shown` gives designs that were not as proposed."""
-        self.rows["design"][:] = self.rows["next_design"]
-        self.rows["outcome"][:] = np.nan
-        self.rows["missed"][0] = outcomes is None
-        fill(self.shown, shown or {})
-        fill(self.measured, outcomes or {})
+        rows = self.rows
+        rows["design"][:], rows["missed"][0] = rows["next_design"], outcomes is None
+        if shown:
+            fill(rows["design"], self.designs, shown)
+        if outcomes is not None:
+            if len(outcomes) < len(self.outcomes):
+                raise ValueError(f"Give outcomes as a dict with the keys {list(self.outcomes)}.")
+            fill(rows["outcome"], self.outcomes, outcomes)
         self.session.run_with_iobinding(self.binding)
-        if not self.rows["accepted"][0]:
+        if not rows["accepted"][0]:
             sites = self.about["designs"] + self.about["outcomes"]
             rules = "; ".join(f"{site['name']!r} must be {site['allowed']}" for site in sites)
             raise ValueError(f"The trial is outside the model's support, and was not recorded: {rules}.")
-        self.rows["state"][:] = self.rows["next_state"]
+        rows["state"][:] = rows["next_state"]
 
 
-def split(row, sites):
-    """Each site's part of a row, as a view in the site's own shape."""
-    parts = np.split(row, np.cumsum([site["size"] for site in sites]))
-    return {site["name"]: part.reshape(site["shape"]) for site, part in zip(sites, parts)}
+def locate(sites):
+    """Each site's place in a row, with its shape and its kind of number."""
+    places, start = {}, 0
+    for site in sites:
+        end = start + site["size"]
+        places[site["name"]] = slice(start, end), tuple(site["shape"]), int if site["integer"] else float
+        start = end
+    return places
 
 
-def fill(views, values):
+def fill(row, sites, values):
     for name, value in values.items():
-        value = np.asarray(value)
-        if name not in views or value.shape != views[name].shape or value.dtype.kind not in "biuf":
-            shapes = {name: view.shape for name, view in views.items()}
-            raise ValueError(f"{name!r} cannot be {value.tolist()}. Give numbers, in these shapes: {shapes}.")
-        views[name][...] = value
+        if name not in sites:
+            raise ValueError(f"The keys must be among {list(sites)}, not {name!r}.")
+        place, shape, _ = sites[name]
+        if not shape and isinstance(value, (int, float)):
+            row[place.start] = value
+        elif np.shape(value) == shape and np.asarray(value).dtype.kind in "biuf":
+            np.asarray(row)[place] = np.ravel(value)
+        else:
+            raise ValueError(f"{name!r} must be numbers in the shape {shape}, not {value!r}.")
 
 
 def main(path):
     experiment = Experiment(path)
     while not experiment.done:
         print(experiment.propose())
-        replies = {name: input(f"{name} (blank if missed): ").strip() for name in experiment.measured}
+        replies = {name: input(f"{name} (blank if missed): ").strip() for name in experiment.outcomes}
         try:
             experiment.record({n: json.loads(reply) for n, reply in replies.items()} if any(replies.values()) else None)
-        except (TypeError, ValueError) as error:
+        except ValueError as error:
             print(error)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])

@@ -95,7 +95,7 @@ def test_both_forms_refuse_the_same_trials_and_change_nothing(model, good, bad):
         before = experiment.propose()
         for trial in bad:
             for form in (run, experiment):
-                with pytest.raises(ValueError, match=r"must be|shapes|keys"):
+                with pytest.raises(ValueError, match=r"must be|keys"):
                     form.record(*trial)
             assert experiment.propose() == before
         run.record(*good)
@@ -135,7 +135,7 @@ def test_the_file_describes_itself_and_says_nothing_of_where_it_was_made():
     assert [(site["name"], site["shape"]) for site in about["designs"]] == [("tube", []), ("time", [])]
     assert about["designs"][0]["allowed"] == "a whole number from 0 up to 2"
     assert [port.name for port in model.graph.input] == ["state", "design", "outcome", "missed"]
-    assert not {"Slice", "Unsqueeze"} & {node.op_type for node in model.graph.node}  # so it was compacted
+    assert "Unsqueeze" not in {node.op_type for node in model.graph.node}  # so it was compacted
     for trace in (b".py", b"site-packages", b"eval_with_key", str(EXAMPLE.parents[1]).encode()):
         assert trace not in data
 

@@ -26,6 +26,8 @@ _ELEMENTWISE = """
     Min Mod Mul Neg Not Or Pow Reciprocal Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Tanh Where Xor
 """
 _LARGEST_MOVE = 1024  # beyond this, a table of numbers would cost more than the node that it replaces
+_LONG_RUN = 24  # from here on, slicing is quicker than gathering
+_NO_LIMIT = {"Max": -math.inf, "Min": math.inf}
 
 
 def compact(model: onnx.ModelProto) -> None:
@@ -36,6 +38,10 @@ def compact(model: onnx.ModelProto) -> None:
     static = all(t and t.HasField("shape") and all(d.dim_value > 0 for d in t.shape.dim) for t in made)
     if static and not any(field.HasField("g") for node in graph.node for field in node.attribute):
         _Compactor(model, types).run()
+
+
+def _evaluate(node: onnx.NodeProto, feeds: dict[str, np.ndarray], opsets: dict[str, int]) -> list[np.ndarray]:
+    return [np.asarray(result) for result in ReferenceEvaluator(node, opsets=opsets).run(None, feeds)]
 
 
 def _pairing(shapes: Sequence[Shape]) -> np.ndarray:
@@ -52,7 +58,7 @@ class _Compactor:
         self.graph, self.opsets = model.graph, {opset.domain: opset.version for opset in model.opset_import}
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer}
         self.constants |= {
-            node.output[0]: ReferenceEvaluator(node).run(None, {})[0]
+            node.output[0]: _evaluate(node, {}, self.opsets)[0]
             for node in self.graph.node
             if node.op_type == "Constant"
         }
@@ -91,6 +97,9 @@ class _Compactor:
         size = sum(math.prod(self.shapes[name]) for name in node.output)
         if node.op_type in _KEEPS and size == self.values[node.input[0]].size:
             return [self.values[node.input[0]]]
+        if node.op_type in _NO_LIMIT and len(node.input) == 2 and size == self.values[node.input[0]].size:
+            unlimited = np.all(self.constants.get(node.input[1], 0) == _NO_LIMIT[node.op_type])
+            return [self.values[node.input[0]]] if unlimited else []
         if node.op_type not in _MOVES or size > _LARGEST_MOVE:
             return []
         data = list(node.input) if node.op_type == "Concat" else node.input[:1]
@@ -98,7 +107,7 @@ class _Compactor:
         if not all(name in self.constants for name in settings):
             return []
         feeds = {name: self.values[name] for name in data} | {name: self.constants[name] for name in settings}
-        results = list(map(np.asarray, ReferenceEvaluator(node, opsets=self.opsets).run(None, feeds)))
+        results = _evaluate(node, feeds, self.opsets)
         return results if node.op_type != "Concat" or len(self.runs(results[0])) <= 2 * len(data) else []
 
     def computed(self, node: onnx.NodeProto) -> list[np.ndarray]:
@@ -143,6 +152,9 @@ class _Compactor:
             return source
         index = (numbers - start).reshape(numbers.shape[1:] if numbers.ndim > 2 and len(numbers) == 1 else -1)
         row = self.reshaped(source, (1, math.prod(shape)))
+        if index.ndim == 1 and len(index) >= _LONG_RUN and (np.diff(index) == 1).all():
+            ends = [self.constant([number]) for number in (index[0], index[-1] + 1, 1)]
+            return self.add("Slice", [row, *ends], [(1, len(index))])[0]
         return self.add("Gather", [row, self.constant(index)], [(1, *index.shape)], axis=1)[0]
 
     def runs(self, numbers: np.ndarray) -> list[np.ndarray]:

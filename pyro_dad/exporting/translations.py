@@ -10,7 +10,7 @@ from onnxscript import opset18 as op
 Real = Any  # the exporter reads annotations as ONNX types, and this one as any tensor
 
 
-def _product(value: Real, dims: list[int], output_dtype: int | None = None) -> Real:
+def _product(value: Real, dims: Any, output_dtype: int | None = None) -> Real:
     return op.ReduceProd(value, dims, keepdims=0)
 
 
@@ -18,7 +18,7 @@ def _lgamma(value: Real) -> Real:
     """Stirling's series at `value + 4`, stepped back down. It is good to about 1e-6, and NaN below zero."""
 
     def number(constant: float) -> Real:
-        return op.CastLike(op.Constant(value_float=float(constant)), value)
+        return op.CastLike(op.Constant(value_float=float(constant)), value)  # type: ignore[type-var]
 
     x = op.Add(value, number(4))
     series = op.Div(op.Sub(number(1 / 12), op.Div(number(1 / 360), op.Mul(x, x))), x)
