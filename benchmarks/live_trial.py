@@ -25,7 +25,7 @@ import torch
 
 import pyro_dad as dad
 
-T, RUNS = 40, 10
+T, RUNS = 40, 5
 # A started experiment: its first design, and a function from a design and a response to the next design.
 Started = tuple[dict[str, float], Callable[[dict[str, float], int], dict[str, float]]]
 

@@ -1,6 +1,6 @@
 """How often `dad.posterior`'s 90% intervals hold the truth, and how long it takes.
 
-    python benchmarks/posterior.py [--histories 60] [--policy location=trained.safetensors]
+    python benchmarks/posterior.py [--histories 50] [--policy location=trained.safetensors]
 
 Designs are random unless a saved policy is given. A trained one makes the posterior far narrower, and so harder.
 Coverage is averaged over a model's latent elements, and its standard error comes from the spread between histories.
@@ -62,7 +62,7 @@ def measure(name: str, histories: int, policy_path: str | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--histories", type=int, default=60)
+    parser.add_argument("--histories", type=int, default=50)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--policy", action="append", default=[], metavar="PROBLEM=FILE")
     arguments = parser.parse_args()

@@ -32,7 +32,7 @@ class _Point:
     """The run after some number of trials, with what has been worked out there so far."""
 
     state: State | Leaves
-    proposal: Tensor | None = None
+    proposal: list[float] | None = None
     precise: bool | None = None
 
 
@@ -180,7 +180,9 @@ class Run:
         designs, outcomes = self._space.designs, self._space.outcomes
         return [
             Row(None, self._plain(design, designs), self._plain(outcome, outcomes) if weight else None)
-            for design, outcome, weight in zip(trials.designs[0], trials.outcomes[0], trials.weights[0])
+            for design, outcome, weight in zip(
+                *(f[0].tolist() for f in (trials.designs, trials.outcomes, trials.weights))
+            )
         ]
 
     def _row(self, outcome: list[float] | None, shown: Mapping[str, Any] | None) -> Row:
@@ -195,7 +197,7 @@ class Run:
         ordinary = row.outcome and all(abs(value) < 1e38 for value in row.shown)
         stepped = self._step(self._points[-1].state, design, outcome) if self._step and ordinary else None
         if stepped:
-            point = _Point(*stepped)
+            point = _Point(stepped[0], self._plain(stepped[1].tolist()[0], space.designs))
         else:
             state = self._state()
             require_designs(space, design)
@@ -220,8 +222,8 @@ class Run:
         point = self._points[-1]
         if point.proposal is None:
             with self._stream("propose"):
-                point.proposal = self._policy.propose(self._state())
-        return self._plain(point.proposal[0], self._space.designs)
+                point.proposal = self._plain(self._policy.propose(self._state()).tolist()[0], self._space.designs)
+        return point.proposal
 
     @contextmanager
     def _stream(self, purpose: str) -> Iterator[None]:
@@ -240,8 +242,8 @@ class Run:
             torch.tensor([[row.outcome is not None for row in rows]], dtype=torch.bool),
         )
 
-    def _plain(self, flat: Tensor, layout: Layout) -> list[float]:
-        values = flat.tolist()
+    def _plain(self, values: list[float], layout: Layout) -> list[float]:
+        """Turns the entries of integer sites into ints."""
         for name in self._integers.intersection(layout.names):
             values[layout.slices[name]] = map(int, values[layout.slices[name]])
         return values

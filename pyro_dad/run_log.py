@@ -62,7 +62,7 @@ class Table:
 
     def line(self, number: int, row: Row) -> bytes:
         designs, outcomes = self._sizes
-        values = (*(row.proposed or [""] * designs), *row.shown, *(row.outcome or [""] * outcomes))
+        values = (*(row.proposed or ("",) * designs), *row.shown, *(row.outcome or ("",) * outcomes))
         cells = (number, *values, int(row.outcome is None), row.stopped, *self._identity())
         return ",".join(map(str, cells)).encode() + b"\n"
 
@@ -180,7 +180,7 @@ class Log:
         """Writes in place, from `start` to past the end. If that fails, the file is as it was."""
         with open(self.path, "r+b", buffering=0) as file:
             checked = file.seek(max(0, start - 1024))
-            self._require_ours(file.read() == self._content[checked:])
+            self._require_ours(file.read(len(self._content) - checked + 1) == self._content[checked:])
             try:
                 file.seek(start)
                 written = 0
