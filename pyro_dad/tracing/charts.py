@@ -94,6 +94,16 @@ def _apply(transforms: list[td.Transform], value: Tensor) -> Tensor:
     return value
 
 
+def require_chartable(name: str, fn: Any) -> None:
+    """Refuses a continuous site whose coordinates give no values. This reads tensors, so it is never recorded."""
+    view = chart(name, fn)
+    if isinstance(view, Chart) and not view.inner(torch.zeros(view.shape)).isfinite().all():
+        raise ModelError(
+            f"Site {name!r} has a bound that is a tensor with an infinite value. Give a finite bound, or for an open "
+            "side, None or a plain float."
+        )
+
+
 def chart(name: str, fn: Any, span: range = range(0)) -> Chart | QuantileChart:
     if has_atoms(fn):
         raise ModelError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
-from .charts import Chart, chart, combine, list_values
+from .charts import Chart, chart, combine, list_values, require_chartable
 from .densities import log_density
 from .graphs import Batched, trace
 from .sites import Layout, Site
@@ -33,6 +33,7 @@ def trace_space(survey: Survey) -> DesignSpace:
     fixed = not model.takes_past and all(survey.is_fixed(name) for name in designs.names)
     shapes = {name: chart(name, survey.distributions[name]).shape for name in continuous}
     for name in continuous:
+        require_chartable(name, survey.distributions[name])
         view = Chart(survey.distributions[name])
         mixture = isinstance(view.base, torch.distributions.MixtureSameFamily)
         if mixture and not in_support(view.base, view.inner(2 * torch.randn(4096, *view.shape))):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .charts import Chart, QuantileChart, chart
+from .charts import Chart, QuantileChart, chart, require_chartable
 from .graphs import Batched, trace
 from .sites import Layout, Site
 from .survey import Survey, centre_and_spread
@@ -22,6 +22,8 @@ class Prior:
 
     def __init__(self, survey: Survey) -> None:
         self._survey, latents = survey, survey.latents
+        for name in latents.names:
+            require_chartable(name, survey.distributions[name])
         self._spans = {site.name: survey.span(site.name, margin=True) for site in latents if site.discrete}
         sites = [Site(s.name, self._chart(s.name, survey.distributions[s.name]).shape, self._dtype(s)) for s in latents]
         self._layout = Layout(sites, survey.dtype)

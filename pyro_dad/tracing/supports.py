@@ -54,7 +54,7 @@ def has_atoms(fn: Any) -> bool:
 def support(fn: Any) -> constraints.Constraint:
     fn = core(fn)
     if not isinstance(fn, td.MixtureSameFamily):
-        return constraints.interval(-math.pi, math.pi) if isinstance(fn, td.VonMises) else fn.support
+        return constraints.interval(-math.pi, math.pi) if isinstance(fn, td.VonMises) else _opened(fn.support)
     part = core(fn.component_distribution)
     if is_generic_transform(part):
         raise NotImplementedError("the support of a mixture of transformed distributions")
@@ -65,6 +65,17 @@ def support(fn: Any) -> constraints.Constraint:
     if not hasattr(domain, "lower_bound"):
         return constraints.less_than(upper)
     return constraints.interval(lower, upper) if hasattr(domain, "upper_bound") else constraints.greater_than(lower)
+
+
+def _opened(domain: constraints.Constraint) -> constraints.Constraint:
+    """An interval with an infinite end as the line or half-line that it is."""
+    if not isinstance(domain, constraints.interval):
+        return domain
+    low, high = domain.lower_bound, domain.upper_bound
+    no_low, no_high = (isinstance(end, float) and math.isinf(end) for end in (low, high))
+    if no_low:
+        return constraints.real if no_high else constraints.less_than(high)
+    return constraints.greater_than(low) if no_high else domain
 
 
 def bounds(fn: Any, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,7 +126,7 @@ def inside(fn: Any, value: Tensor) -> Tensor:
     if isinstance(fn, td.Multinomial):
         return ((value >= 0) & (value % 1 == 0)).all(-1) & (value.sum(-1) == fn.total_count)
     if isinstance(fn, dist.MaskedMixture):
-        return torch.where(fn.mask, inside(fn.component1, value), inside(fn.component0, value))
+        return torch.where(vars(fn)["mask"], inside(fn.component1, value), inside(fn.component0, value))
     if isinstance(fn, dist.LKJ):  # torch's check of a positive definite matrix branches
         unit = ((value.diagonal(0, -2, -1) - 1).abs() < _ROUNDING).all(-1)
         symmetric = ((value - value.mT).abs() < _ROUNDING).flatten(-2).all(-1)

@@ -50,6 +50,7 @@ FAMILIES = {
     "LKJCholesky": lambda a: dist.LKJCholesky(3, a),
     "LKJ": lambda a: dist.LKJ(3, a),
     "TruncatedNormal": lambda a: TruncatedNormal(a, 1.0, 0.5, 2 * a),
+    "half-open TruncatedNormal": lambda a: TruncatedNormal(a, 1.0, 0.0, math.inf),
     "Folded": lambda a: dist.FoldedDistribution(dist.Normal(a, 1.0)),
     "log-uniform": lambda a: dist.TransformedDistribution(dist.Uniform(-a, a), transforms.ExpTransform()),
     "shifted Gamma": lambda a: dist.TransformedDistribution(dist.Gamma(3.0, 1.0), transforms.AffineTransform(a, -2.0)),

@@ -339,6 +339,10 @@ REFUSED = {
         linear(prior=lambda: pyro.sample("theta", dad.distributions.Censored(dist.Normal(ZERO, 1.0), low=0.0))),
         "'theta' mixes point masses",
     ),
+    "infinite tensor bound": (
+        linear(prior=lambda: pyro.sample("theta", dad.distributions.TruncatedNormal(ZERO, 1.0, ZERO, ONE / ZERO))),
+        "'theta' has a bound",
+    ),
     "transformed count": (
         linear(
             prior=lambda: pyro.sample(
