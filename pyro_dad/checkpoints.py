@@ -11,8 +11,7 @@ from .budget import Budget
 from .monitor import Monitor
 from .optim import Soap
 from .schedule import Schedule
-from .storage import _group as group_of
-from .storage import load, load_extra, save
+from .storage import group_of, load, load_extra, save
 
 
 @dataclass

@@ -71,21 +71,20 @@ def death_process() -> Experiment:
 def ces() -> Experiment:
     """Constant elasticity of substitution: rate one basket of three goods against another, on a slider from 0 to 1.
 
-    `baskets` is (2, 3), and T is usually 10. Ratings within 2⁻²² of an end are censored there. The model is in
-    float64, because ratings near 1 are too coarse in float32.
+    `baskets` is (2, 3), and T is usually 10. Ratings within 2⁻²² of an end are censored there. The rating is
+    float64, because float32 is too coarse near 1.
     """
     edge = 2.0**-22
 
     @experiment(design="baskets", outcome="y")
     def model() -> None:
-        one = torch.ones((), dtype=torch.float64)
-        rho = pyro.sample("rho", Uniform(0.01 * one, one))
-        alpha = pyro.sample("alpha", Dirichlet(one.expand(3)))
-        u = pyro.sample("u", LogNormal(one, 3 * one))
-        baskets = pyro.sample("baskets", Uniform(0 * one.expand(2, 3), 100 * one).to_event(2))
+        rho = pyro.sample("rho", Uniform(0.01, 1.0))
+        alpha = pyro.sample("alpha", Dirichlet(torch.ones(3)))
+        u = pyro.sample("u", LogNormal(1.0, 3.0))
+        baskets = pyro.sample("baskets", Uniform(torch.zeros(2, 3), 100.0).to_event(2))
         utility = ((alpha * (rho * baskets.clamp(min=1e-6).log()).exp()).sum(-1).log() / rho).exp()
         distance = ((baskets[0] - baskets[1]).square().sum() + 1e-20).sqrt()
-        preference = Normal(u * (utility[0] - utility[1]), 0.005 * u * (1 + distance))
+        preference = Normal((u * (utility[0] - utility[1])).double(), (0.005 * u * (1 + distance)).double())
         rating = pyro.distributions.TransformedDistribution(preference, torch.distributions.SigmoidTransform())
         pyro.sample("y", Censored(rating, low=edge, high=1 - edge))
 

@@ -73,8 +73,8 @@ class SumPool(DesignNetwork):
     def build(self, sizes: Sizes) -> None:
         self.encoder = self._stack(sizes.design + sizes.outcome, self.encoder_layers, self.encoding)
         self.emitter = self._stack(self.encoding, self.emitter_layers, sizes.design)
-        with torch.no_grad():
-            self.emitter[-1].weight.div_(sizes.T**0.5)  # the sum grows with each trial
+        *_, weight, _ = self.emitter.parameters()
+        weight.data /= sizes.T**0.5  # the sum grows with each trial
 
     def _stack(self, inputs: int, layers: int, outputs: int) -> nn.Sequential:
         widths = [inputs, *[self.hidden] * layers]

@@ -79,7 +79,7 @@ class _Conditional:
         survey = trial.survey
         self.trial, self.site, self.known = trial, survey.sites[name], tuple(known)
         self.latent = name in survey.latents.names
-        self.hidden = trial._per_trial_values[:1] if self.latent else trial._per_trial_values
+        self.hidden = trial.per_trial_values[:1] if self.latent else trial.per_trial_values
         self.context = first_context(1, trial.designs, trial.outcomes)[0]
         rows = survey.examples.values
         example = [survey.part(survey.per_trial, rows), *(rows[:, survey.sites.slices[n]] for n in (*known, name))]

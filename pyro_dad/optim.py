@@ -49,12 +49,12 @@ class Soap(PyroOptim):
         covariance = self._kept(f"{key}.covariance{axis}", outer).lerp_(outer, 1 - _BETAS[1])
         name = f"{key}.basis{axis}"
         if name not in self._state:
-            self._state[name] = torch.linalg.eigh(covariance.double()).eigenvectors.flip(1).to(grad.dtype)
+            self._state[name] = torch.linalg.eigh(covariance.double()).eigenvectors.flip(1).to(grad.dtype).contiguous()
         elif steps % _REFRESH == 0 or steps < _REFRESH:
             image = covariance @ self._state[name]
             order = (self._state[name] * image).sum(0).argsort(descending=True)
             power.copy_(power.index_select(axis, order))
-            self._state[name] = torch.linalg.qr((image + 1e-20 * self._state[name])[:, order]).Q
+            self._state[name] = torch.linalg.qr((image + 1e-20 * self._state[name])[:, order]).Q.contiguous()
         return self._state[name]
 
     def _kept(self, name: str, like: Tensor) -> Tensor:

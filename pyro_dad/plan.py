@@ -12,7 +12,7 @@ from .networks import Recurrent
 from .tracing.kernels import is_warm
 from .tracing.trial import Trial
 
-_WORTH_COMPILING = 40.0  # seconds of training
+_WORTH_COMPILING = 35.0  # seconds. With an empty cache compilation takes about 25, and then halves each step.
 _OVERRIDES = 0.03
 
 
@@ -31,7 +31,7 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE) -> Plan:
     seconds = min(budget.seconds or math.inf, (budget.steps or math.inf) * step_seconds)
 
     # A short fit uses what earlier ones compiled, but waits for nothing new.
-    compiles = seconds >= _WORTH_COMPILING
+    compiles = min(budget.seconds or math.inf, 2 * (budget.steps or math.inf) * step_seconds) >= _WORTH_COMPILING
     loss.compile = compiles or (budget.steps is None and seconds >= 5 and team.agree(is_warm()))
     trial.switch.until = budget.moment(0.7) if compiles else 0
     loss.overrides = _OVERRIDES

@@ -73,8 +73,7 @@ class Policy(Strategy, nn.Module):
         self.codebook = CandidateCodebook(len(space.candidates)).float() if space.finite else None
         self.sizes = Sizes(space.free + (self.codebook.size if self.codebook else 0), self.outcome_encoder.size, T)
         self.network: Any = copy.deepcopy(network)
-        if hasattr(self.network, "build"):
-            self.network.build(self.sizes)
+        getattr(self.network, "build", lambda sizes: None)(self.sizes)
         self.network.float()
         # The width of the random offsets that training adds where the model has no usable gradient.
         self.log_exploration = nn.Parameter(torch.zeros(T, space.free, dtype=torch.float32))

@@ -136,7 +136,7 @@ def history_model(model: Any, history: History) -> Callable[[], None]:
         last = {**designs.unpack(context[2 : 2 + designs.size]), **outcomes.unpack(context[2 + designs.size :])}
         past = Past(context[0].long(), lambda name: (context[int(name in outcomes.names)] > 0, last[name]))
         terms = []
-        for per_trial in trial._per_trial_values:
+        for per_trial in trial.per_trial_values:
             scored = {**survey.per_trial.unpack(per_trial), **outcomes.unpack(outcome)}
             nodes = run({**values, **designs.unpack(design), **scored}, (), past)
             terms.append(torch.stack([log_density(nodes[name]["fn"], value) for name, value in scored.items()]).sum())

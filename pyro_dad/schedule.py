@@ -3,7 +3,6 @@
 from .loss import SequentialPCE
 
 _PEAK_RATE = 5e-3
-_CURIOSITY = 0.02
 _SHORT = 4  # experiments of up to this many trials always gain from looking ahead
 _TRYING = (0.35, 0.5)
 _WINDOWS = ((0.3, 0.35), (0.425, 0.5), (0.56, 0.62))  # before, during and after that try
@@ -24,7 +23,7 @@ class Schedule:
         return _PEAK_RATE * min(0.01 + done / 0.03, 1 - done)
 
     def apply(self, loss: SequentialPCE, done: float) -> None:
-        loss.curiosity = _CURIOSITY * (1 - done) ** 2
+        loss.curiosity = 0.4 * (1 - done) ** 4 + 0.01 * (1 - done)
         if self.T <= _SHORT:
             loss.look_ahead = min(1.0, done / 0.05)
         else:

@@ -65,7 +65,7 @@ def load(path: str | os.PathLike[str], model: Any = None, network: nn.Module | N
     with _decoding(path), seeded(0):
         settings = json.loads(header["settings"])
         T = require_count("T", settings["T"])
-        space = space_from_data(settings["space"], _group(tensors, "space"))
+        space = space_from_data(settings["space"], group_of(tensors, "space"))
         missing = [piece for piece in PIECES if piece in settings["space"]["needs_model"]]
         saved = {key: settings["network"][key] for key in ("class", "built_in", "settings")}
         default = _built_in()[saved["class"]](**saved["settings"]) if saved["built_in"] else None
@@ -83,7 +83,7 @@ def load(path: str | os.PathLike[str], model: Any = None, network: nn.Module | N
         policy.curve = [Check(*map(from_word, check)) for check in settings["curve"]]
         expected = tensors["probe.designs"] if missing else None
     try:
-        policy.load_state_dict(_group(tensors, "policy"))
+        policy.load_state_dict(group_of(tensors, "policy"))
     except RuntimeError as error:
         raise ValueError(f"The weights in {os.fspath(path)!r} do not fit the network. {error}") from None
     if expected is not None and not torch.allclose(_probe(policy), expected, 1e-3, 1e-5, equal_nan=True):
@@ -98,7 +98,7 @@ def load_extra(path: str | os.PathLike[str]) -> Extra:
     """The `extra` that was given to `save`. Both parts are empty if there was none."""
     header, tensors = _read(path)
     with _decoding(path):
-        return _group(tensors, "extra"), json.loads(header.get("extra", "{}"))
+        return group_of(tensors, "extra"), json.loads(header.get("extra", "{}"))
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, str], dict[str, Tensor]]:
@@ -129,7 +129,7 @@ def _decoding(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"Cannot load the policy in {os.fspath(path)!r}, which may be damaged: {error!r}") from error
 
 
-def _group(tensors: Mapping[str, Tensor], group: str) -> dict[str, Tensor]:
+def group_of(tensors: Mapping[str, Tensor], group: str) -> dict[str, Tensor]:
     return {key.removeprefix(group + "."): value for key, value in tensors.items() if key.startswith(group + ".")}
 
 

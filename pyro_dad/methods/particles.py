@@ -13,6 +13,7 @@ from torch import Tensor
 from ..tracing.sites import Trials
 from ..tracing.trial import Trial
 
+_NUDGE = 1e-3
 _MOST_STAGES = 500
 _KEPT = 0.8  # the share of the effective sample size that one stage of tempering keeps
 
@@ -53,6 +54,13 @@ class Particles:
 
     def log_prior(self, particles: Tensor) -> Tensor:
         return self.trial.prior.log_density(particles.mT, self.given_targets)
+
+    def sensitivities(self, truth: Tensor, trials: Trials) -> Tensor:
+        """(n, t, D): each trial's score at the latents `truth`, by central differences, which suit any model."""
+        size = truth.shape[1]
+        offsets = _NUDGE * torch.eye(size, dtype=truth.dtype) * self.free
+        scores = self.each_eagerly(truth[..., None] + torch.cat([offsets, -offsets], 1), trials)
+        return ((scores[..., :size] - scores[..., size:]) / (2 * _NUDGE)).nan_to_num(0.0, 0.0, 0.0)
 
     def move(self, particles: Tensor, trials: Trials, jumps: Tensor) -> Tensor:
         """Metropolis steps on the posterior, one for each of the symmetric `jumps`, which are `(steps, n, D, K)`."""
@@ -154,6 +162,25 @@ def blind_jumps(particles: Tensor, steps: int) -> Tensor:
     scale = 2 * (-7 * torch.rand(steps, n, 1, count, dtype=particles.dtype)).exp()
     shape = (steps, 1, size, count)  # histories are independent, so they can share directions
     return scale * (torch.randn(shape, dtype=particles.dtype) * ((torch.rand(shape) < 0.5) | (size == 1)))
+
+
+def shaped_jumps(particles: Tensor, steps: int, sensitivities: Tensor) -> Tensor:
+    """Jumps for particles that all start at one point, and so say nothing of the posterior's shape.
+
+    Most follow the Gauss-Newton covariance there, (I + Σ score scoreᵀ)⁻¹, which finds thin ridges. The rest are blind.
+    """
+    n, size, count = particles.shape
+    rows = sensitivities.double()
+    root = torch.linalg.cholesky_ex(torch.eye(size) + rows.mT @ rows).L
+    root = torch.linalg.solve_triangular(root.mT, torch.eye(size, dtype=root.dtype), upper=True).nan_to_num(0.0, 0.0, 0.0)
+    noise = torch.randn(size, steps, count) * (1.2 - 3.2 * torch.rand(steps, count)).exp() * (2 / math.sqrt(size))
+    jumps = (root.to(particles.dtype) @ noise.flatten(1).to(particles.dtype)).view(n, size, steps, count)
+    jumps = jumps.permute(2, 0, 1, 3).contiguous()
+    jumps[::BLIND] = blind_jumps(particles, len(jumps[::BLIND]))
+    return jumps
+
+
+BLIND = 3
 
 
 def population_jumps(particles: Tensor, steps: int) -> Tensor:

@@ -19,7 +19,7 @@ class Rollout(NamedTuple):
     trials: Trials
     centre: Tensor  # the point x that the network proposed
     x: Tensor  # the one that was used
-    index: Tensor  # the candidate that was used
+    candidate: Tensor  # the number of the candidate that was used
     log_shares: Tensor  # the log probability of each candidate; no columns without finite designs
     overridden: Tensor  # whether a random design took the proposal's place
 

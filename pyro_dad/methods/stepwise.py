@@ -7,9 +7,9 @@ from ..tracing.sites import Trials
 from ..tracing.space import REACH
 from ..tracing.trial import Trial
 from .one_step import OneStep
-from .particles import Particles, blind_jumps, resample, take
+from .particles import Particles, resample, shaped_jumps, take
 from .rollout import Roller, Rollout
-from .whole_history import Estimator, Objective, centred, gradient_only
+from .whole_history import CROWDED, Estimator, Objective, centred, gradient_only
 
 
 class Stepwise(Estimator):
@@ -44,7 +44,7 @@ class Stepwise(Estimator):
     def __call__(self) -> Objective:
         truth = self.trial.prior.sample(self.batch)
         rollout = self.roller(truth)
-        trials, (n, T) = rollout.trials, rollout.index.shape
+        trials, (n, T) = rollout.trials, rollout.candidate.shape
         x, index, designs = self._rivals(rollout)
         contexts = trials.contexts
         if self.roller.randomised or not self.roller.space.free:
@@ -87,7 +87,7 @@ class Stepwise(Estimator):
 
     def _rivals(self, rollout: Rollout) -> tuple[Tensor, Tensor, Tensor]:
         """The points, candidates and designs to compare, each (n, T, rivals, ...). The first is the one used."""
-        x, index = rollout.x[:, :, None], rollout.index[..., None]
+        x, index = rollout.x[:, :, None], rollout.candidate[..., None]
         if self.rivals == 1:
             return x, index, rollout.trials.designs[:, :, None]
         space, more = self.roller.space, self.rivals - 1
@@ -121,11 +121,12 @@ class Stepwise(Estimator):
 
     def _spread_out(self, source: Particles, particles: Tensor, trials: Trials, crowding: Tensor) -> Tensor:
         """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest."""
-        if not self.moves or crowding.mean() < 0.15:
+        if not self.moves or crowding.mean() < CROWDED:
             return particles
         T = trials.weights.shape[1]
         worst = crowding.topk(max(1, len(crowding) * 2 // 3)).indices
         earlier = trials.rows(worst // T)._replace(weights=(torch.arange(T) < (worst % T)[:, None]).to(particles.dtype))
-        moved = source.move(particles[worst], earlier, blind_jumps(particles[worst], self.moves))
+        sensitivities = source.sensitivities(particles[::T, :, 0], trials)[worst // T] * earlier.weights[..., None]
+        moved = source.move(particles[worst], earlier, shaped_jumps(particles[worst], self.moves, sensitivities))
         particles[worst, :, 1:] = moved[..., 1:]
         return particles

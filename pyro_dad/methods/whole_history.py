@@ -9,10 +9,12 @@ from torch import Tensor
 from ..errors import ModelError
 from ..tracing.sites import Trials
 from ..tracing.trial import Trial
-from .particles import Particles, blind_jumps, log_mean_exp, resample, take
+from .particles import Particles, log_mean_exp, resample, shaped_jumps, take
 from .rollout import Roller
 
 MOST_HISTORIES = 4096
+# Draws need moving once θ₀ makes up this share of them, as the pool is then too small for the posterior.
+CROWDED = 0.15
 
 
 class Objective(NamedTuple):
@@ -87,8 +89,8 @@ class Pathwise(Estimator):
         scores = torch.cat([source.total(pool, trials), source.total_eagerly(truth, trials)], 1)
         index = resample(scores, self.draws)
         draws = torch.where(index[:, None] == self.L, truth, take(pool, index.clamp(max=self.L - 1)))
-        if self.moves:
-            draws = source.move(draws, trials, blind_jumps(draws, self.moves))
+        if self.moves and (index == self.L).float().mean() > CROWDED:
+            draws = source.move(draws, trials, shaped_jumps(draws, self.moves, source.sensitivities(truth[..., 0], trials)))
         return draws, (scores[:, -1] - log_mean_exp(scores)).mean()
 
 
@@ -105,7 +107,7 @@ class Score(Estimator):
             return (own[:, 0] - log_mean_exp(scores),)
 
         (gain,) = self.net(integrand)
-        chosen = self.roller.log_choice(rollout, rollout.x[:, :, None], rollout.index[..., None]).sum((1, 2))
+        chosen = self.roller.log_choice(rollout, rollout.x[:, :, None], rollout.candidate[..., None]).sum((1, 2))
         return Objective((gain + centred(gain) * gradient_only(own[:, 0] + chosen)).mean(), gain.detach().mean())
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import ModelError, require_count, warn
 from ..process import seeded, unvalidated
 from .charts import combine, list_values
+from .cost import term_cost
 from .declaration import as_experiment
 from .densities import draw, log_density
 from .design_tracing import trace_space
@@ -44,10 +45,10 @@ class Trial:
                 *(survey.part(layout, values) for layout in (survey.per_trial, self.designs, self.outcomes)),
                 context,
             )
-            self._per_trial_values = self._list(survey.per_trial)
-            if len(self._per_trial_values) > _MOST_PER_TRIAL_VALUES:
+            self.per_trial_values = self._list(survey.per_trial)
+            if len(self.per_trial_values) > _MOST_PER_TRIAL_VALUES:
                 raise ModelError(
-                    f"Summing out {survey.per_trial.names[0]!r} takes {len(self._per_trial_values):,} terms, and the "
+                    f"Summing out {survey.per_trial.names[0]!r} takes {len(self.per_trial_values):,} terms, and the "
                     f"limit is {_MOST_PER_TRIAL_VALUES}. Write the outcome as a mixture distribution instead."
                 )
             self.density = self._trace_density((*survey.per_trial.names, *self.outcomes.names))
@@ -83,12 +84,12 @@ class Trial:
     @cached_property
     def cost(self) -> float:
         """Roughly the nanoseconds that one compiled likelihood term takes. Default sizes scale with it."""
-        return len(self._per_trial_values) * (4e5 if self.looped else max(1.0, sum(self.density.sizes()) / 60))
+        return len(self.per_trial_values) * (4e5 if self.looped else term_cost(self.density))
 
     @cached_property
     def width(self) -> int:
         """The most numbers that one likelihood term holds in a single tensor."""
-        return len(self._per_trial_values) * max(self.density.sizes())
+        return len(self.per_trial_values) * max(self.density.sizes())
 
     def kernel(self, fn: Callable[..., Result], *uses: Batched | None) -> Callable[..., Result]:
         """`fn`, compiled whenever `switch` is on, if the traced functions that it `uses` allow that."""
@@ -152,7 +153,7 @@ class Trial:
 
     def _summed(self, density: Batched, u: Tensor, *row: Tensor) -> Tensor:
         """A density with the per-trial sites summed out."""
-        values = self._per_trial_values[(slice(None), *[None] * (u.ndim - 1))]
+        values = self.per_trial_values[(slice(None), *[None] * (u.ndim - 1))]
         terms = density(self.prior.coordinates(u)[None], values, *(part[None] for part in row))[..., 0]
         return terms[0] if len(terms) == 1 else terms.logsumexp(0)
 
