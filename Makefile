@@ -7,7 +7,7 @@ demo: setup
 	$(BIN)/python examples/location_finding.py
 
 test: setup browser-setup
-	$(BIN)/python -m pytest -ra
+	$(BIN)/python -m pytest -ra --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

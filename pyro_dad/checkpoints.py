@@ -30,7 +30,7 @@ class Checkpoint:
         monitor_tensors, monitor = self.monitor.get_state()
         for group, members in (("optim", self.optim.get_state()), ("monitor", monitor_tensors)):
             tensors |= {f"{group}.{name}": value for name, value in members.items()}
-        settings = {"budget": self.budget.get_state(), "tallies": self.schedule.tallies, "monitor": monitor}
+        settings = {"budget": self.budget.get_state(), "schedule": vars(self.schedule), "monitor": monitor}
         save(self.monitor.policy, self.path, extra=(tensors, settings))
 
     def resume(self) -> None:
@@ -54,7 +54,8 @@ class Checkpoint:
                 "Choose another path."
             )
         policy.load_state_dict(saved.state_dict())
-        policy.curve, self.schedule.tallies = saved.curve, settings["tallies"]
+        policy.curve = saved.curve
+        vars(self.schedule).update(settings["schedule"])
         self.budget.set_state(settings["budget"])
         self.optim.set_state(group_of(tensors, "optim"))
         self.monitor.set_state(group_of(tensors, "monitor"), settings["monitor"])

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from . import team
+from .baselines.roster import affordable_rollouts
 from .compatibility import require_compatible
 from .errors import require_count, warn
 from .methods.bounds import Bounds, Effort
@@ -89,8 +90,14 @@ def evaluate(
         if bounds == "contrastive":
             effort = Effort(L or int(min(_PAPER_L, _affordable(trial, 256))))
         else:
-            effort = choose_effort(judge, *next(simulate(trial, policy, 8 if trial.looped else 64, fresh_seed())), L)
-        rollouts = rollouts or default_rollouts(trial, effort)
+            effort = choose_effort(
+                judge,
+                *next(
+                    simulate(trial, policy, affordable_rollouts(trial, policy, 8 if trial.looped else 64), fresh_seed())
+                ),
+                L,
+            )
+        rollouts = rollouts or affordable_rollouts(trial, policy, default_rollouts(trial, effort))
         batches = simulate(trial, policy, rollouts, latent_seed)
         estimate = measure(judge, batches, rollouts, effort, bounds, progress)
     if estimate.wide and bounds == "tight":

@@ -61,9 +61,9 @@ def fit(
     _require_options(optim, device, checkpoint)
     with seeded(seed), flushed_denormals():
         trial = Trial.of(model, T)
-        plan = make_plan(trial, budget, loss)
+        plan = make_plan(trial, budget, loss, network)
         with seeded(team.agree(fresh_seed())):
-            policy = Policy(trial, T, plan.network if network is None else network)
+            policy = Policy(trial, T, plan.network)
             monitor = Monitor(trial, policy, plan.check_seconds)
         loss.estimator(trial, policy)
         try:
@@ -92,7 +92,7 @@ def _train(
     path: str | os.PathLike[str] | None,
 ) -> bool:
     """Runs until the budget ends, and says whether it got that far."""
-    policy, trial, schedule = monitor.policy, monitor.trial, Schedule(loss.T)
+    policy, trial, schedule = monitor.policy, monitor.trial, Schedule(loss.T, plan.rate)
     default = Soap(policy.parameters(), schedule.rate(0))
     svi = SVI(trial, policy, optim or default, loss)
     checkpoint = None if path is None else Checkpoint(path, budget, schedule, monitor, default)
@@ -101,9 +101,12 @@ def _train(
 
     def check() -> None:
         start = budget.elapsed
-        policy.curve.append(Check(budget.step, start, *monitor.check()))
+        policy.curve.append(last := Check(budget.step, start, *monitor.check()))
+        if optim is None and team.agree(monitor.best_scores.mean() > 1.25 * last.information + 4 * last.se):
+            monitor.restore_best()  # training has diverged
+            schedule.peak_rate /= 2
         budget.note_check(budget.elapsed - start)
-        bar.set_postfix_str(f"{policy.curve[-1].information:.2f} ± {policy.curve[-1].se:.2f} nats")
+        bar.set_postfix_str(f"{last.information:.2f} ± {last.se:.2f} nats")
 
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     first = budget.step

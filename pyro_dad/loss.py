@@ -191,7 +191,13 @@ def _default_sizes(trial: Trial, name: str) -> dict[str, int]:
     batch = max(16, min(128 // shrink, 2 ** int(math.log2(2**23 / (trial.T * len(trial.space.candidates)) + 1))))
     per_rollout = 4 if trial.targeted else 1
     if name == "stepwise":
-        return {"batch": batch, "L": max(64, 512 // shrink // per_rollout), "draws": 32, "moves": 16, "rivals": 8}
+        return {
+            "batch": batch,
+            "L": max(64, 512 // shrink // per_rollout),
+            "draws": 32 if shrink == 1 else 16,
+            "moves": 16,
+            "rivals": 8,
+        }
     return {"batch": batch, "L": max(32, 256 // shrink // per_rollout), "draws": 8, "moves": 32}
 
 

@@ -105,7 +105,7 @@ class Recurrent(DesignNetwork):
         slots: The number of remembered designs.
     """
 
-    def __init__(self, width: int = 96, slots: int = 4) -> None:
+    def __init__(self, width: int = 64, slots: int = 4) -> None:
         super().__init__()
         self.width, self.slots = require_count("width", width), require_count("slots", slots)
 

@@ -13,17 +13,19 @@ from .tracing.kernels import is_warm
 from .tracing.trial import Trial
 
 _WORTH_COMPILING = 35.0  # seconds. With an empty cache compilation takes about 25, and then halves each step.
+_WORTH_WIDENING = 5000  # steps
 _OVERRIDES = 0.03
 
 
 class Plan(NamedTuple):
     network: nn.Module
+    rate: float
     checks: int
     check_seconds: float
     thorough: bool  # whether the budget lets the network come near its best
 
 
-def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE) -> Plan:
+def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Module | None) -> Plan:
     """Also gives `budget` its default steps, and sets `loss` up. With a budget in steps, no clock has a say."""
     step_seconds = 0.3 if trial.looped else (0.012 + 0.002 * trial.T) * max(1.0, trial.cost / 8) ** 0.3
     if not (budget.seconds or budget.steps):
@@ -36,4 +38,7 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE) -> Plan:
     trial.switch.until = budget.moment(0.7) if compiles else 0
     loss.overrides = _OVERRIDES
     checks = int(min(12, max(1, seconds**0.5)))
-    return Plan(Recurrent(), checks, min(2.0, 0.04 * seconds / checks), thorough=seconds >= 12)
+    steps = seconds / step_seconds
+    network = Recurrent(64 if steps < _WORTH_WIDENING else 96) if network is None else network
+    rate = (0.64 / network.width if isinstance(network, Recurrent) else 5e-3) * min(1.0, 1000 / steps) ** 0.25
+    return Plan(network, min(rate, 1e-2), checks, min(2.0, 0.04 * seconds / checks), thorough=seconds >= 12)

@@ -2,7 +2,6 @@
 
 from .loss import SequentialPCE
 
-_PEAK_RATE = 5e-3
 _SHORT = 4  # experiments of up to this many trials always gain from looking ahead
 _TRYING = (0.35, 0.5)
 _WINDOWS = ((0.3, 0.35), (0.425, 0.5), (0.56, 0.62))  # before, during and after that try
@@ -15,12 +14,12 @@ class Schedule:
     returns for the rest of the fit if the information was higher with it than, on average, just before and after.
     """
 
-    def __init__(self, T: int) -> None:
-        self.T = T
+    def __init__(self, T: int, peak_rate: float) -> None:
+        self.T, self.peak_rate = T, peak_rate
         self.tallies = [[0.0, 0] for _ in _WINDOWS]
 
     def rate(self, done: float) -> float:
-        return _PEAK_RATE * min(0.01 + done / 0.03, 1 - done)
+        return self.peak_rate * min(0.01 + done / 0.03, 1 - done)
 
     def apply(self, loss: SequentialPCE, done: float) -> None:
         loss.curiosity = 0.4 * (1 - done) ** 4 + 0.01 * (1 - done)

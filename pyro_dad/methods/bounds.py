@@ -60,12 +60,6 @@ class Bounds:
             found = found - self._bounds(self._conditional, truth, trials, effort).flip(0)
         return found
 
-    @torch.no_grad()
-    def by_trial(self, truth: Tensor, trials: Trials, effort: Effort) -> Tensor:
-        """(t, n): the lower value after each trial, which rises to the one for the whole history."""
-        prefixes = torch.ones(trials.weights.shape[1], 1, dtype=truth.dtype).expand(-1, trials.weights.shape[1]).tril()
-        return torch.stack([self(truth, trials._replace(weights=trials.weights * p), effort)[0] for p in prefixes])
-
     def _bounds(self, source: Particles, truth: Tensor, trials: Trials, effort: Effort) -> Tensor:
         n, t = trials.weights.shape
         own = source.total_eagerly(truth[..., None], trials)

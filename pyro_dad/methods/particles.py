@@ -14,6 +14,7 @@ from ..tracing.sites import Trials
 from ..tracing.trial import Trial
 
 _NUDGE = 1e-3
+_BLIND_EVERY = 6
 _MOST_STAGES = 500
 _KEPT = 0.8  # the share of the effective sample size that one stage of tempering keeps
 
@@ -172,15 +173,14 @@ def shaped_jumps(particles: Tensor, steps: int, sensitivities: Tensor) -> Tensor
     n, size, count = particles.shape
     rows = sensitivities.double()
     root = torch.linalg.cholesky_ex(torch.eye(size) + rows.mT @ rows).L
-    root = torch.linalg.solve_triangular(root.mT, torch.eye(size, dtype=root.dtype), upper=True).nan_to_num(0.0, 0.0, 0.0)
+    root = torch.linalg.solve_triangular(root.mT, torch.eye(size, dtype=root.dtype), upper=True).nan_to_num(
+        0.0, 0.0, 0.0
+    )
     noise = torch.randn(size, steps, count) * (1.2 - 3.2 * torch.rand(steps, count)).exp() * (2 / math.sqrt(size))
     jumps = (root.to(particles.dtype) @ noise.flatten(1).to(particles.dtype)).view(n, size, steps, count)
     jumps = jumps.permute(2, 0, 1, 3).contiguous()
-    jumps[::BLIND] = blind_jumps(particles, len(jumps[::BLIND]))
+    jumps[::_BLIND_EVERY] = blind_jumps(particles, len(jumps[::_BLIND_EVERY]))
     return jumps
-
-
-BLIND = 3
 
 
 def population_jumps(particles: Tensor, steps: int) -> Tensor:

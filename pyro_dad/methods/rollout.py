@@ -49,8 +49,8 @@ class Roller:
         overridden = self._overridden(n, T)
         steps = []
         for t in range(T):
-            if self.clip and point.requires_grad:
-                point.register_hook(_clip_each_rollout)
+            if point.requires_grad:
+                point.register_hook(lambda grad: _clip_each_rollout(grad) if self.clip else grad)
             # Every trial then looks the same to the compiler, which would otherwise treat the first apart.
             memory, position = (
                 tree_map(_differentiable, memory),

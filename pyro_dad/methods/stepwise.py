@@ -120,9 +120,13 @@ class Stepwise(Estimator):
         return self._spread_out(source, particles, trials, (index[..., 1:] == self.L).float().mean(2).flatten())
 
     def _spread_out(self, source: Particles, particles: Tensor, trials: Trials, crowding: Tensor) -> Tensor:
-        """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest."""
-        if not self.moves or crowding.mean() < CROWDED:
+        """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest.
+
+        That costs T times as much as for whole histories, so it waits until the crowding is twice as bad.
+        """
+        if not self.moves or crowding.mean() < 2 * CROWDED:
             return particles
+        self.roller.clip = True  # posteriors this sharp give a few rollouts wild gradients
         T = trials.weights.shape[1]
         worst = crowding.topk(max(1, len(crowding) * 2 // 3)).indices
         earlier = trials.rows(worst // T)._replace(weights=(torch.arange(T) < (worst % T)[:, None]).to(particles.dtype))

@@ -90,7 +90,9 @@ class Pathwise(Estimator):
         index = resample(scores, self.draws)
         draws = torch.where(index[:, None] == self.L, truth, take(pool, index.clamp(max=self.L - 1)))
         if self.moves and (index == self.L).float().mean() > CROWDED:
-            draws = source.move(draws, trials, shaped_jumps(draws, self.moves, source.sensitivities(truth[..., 0], trials)))
+            draws = source.move(
+                draws, trials, shaped_jumps(draws, self.moves, source.sensitivities(truth[..., 0], trials))
+            )
         return draws, (scores[:, -1] - log_mean_exp(scores)).mean()
 
 

@@ -13,6 +13,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 
 from ..errors import warn
 
+_LANES = 8
+_STORED_ANYWAY = (torch.ops.aten.exp.default, torch.ops.aten.sigmoid.default)
+
 
 class _Hoist(CustomGraphPass):
     """Stores each value that is about to be broadcast widely.
@@ -25,18 +28,29 @@ class _Hoist(CustomGraphPass):
         wide = set()
         for node in graph.nodes:
             if _is_pointwise(node) and node.meta["val"].numel() >= 2**14:
+                if node.target in _STORED_ANYWAY and _strides(node.meta["val"]) != node.meta["val"].stride():
+                    wide.add(node)
                 sources = map(_behind_views, node.all_input_nodes)
                 wide |= {
                     s for s in sources if _is_pointwise(s) and 4 * s.meta["val"].numel() <= node.meta["val"].numel()
                 }
         for node in [node for node in graph.nodes if node in wide]:
             with graph.inserting_after(node):
-                stored = graph.call_function(inductor_prims.force_stride_order, (node, node.meta["val"].stride()))
+                stored = graph.call_function(inductor_prims.force_stride_order, (node, _strides(node.meta["val"])))
             stored.meta = dict(node.meta)
             node.replace_all_uses_with(stored, functools.partial(lambda new, user: user is not new, stored))
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))
+
+
+def _strides(value: Tensor) -> tuple[int, ...]:
+    """The value's own layout, but with short axes outermost, since the compiler vectorises along the innermost one."""
+    axes = sorted(range(value.ndim), key=lambda axis: (value.shape[axis] < _LANES, value.stride(axis)))
+    inner = min((axis for axis in axes if value.shape[axis] > 1), key=value.stride, default=None)
+    if inner is None or value.shape[inner] >= _LANES or max(value.shape) < _LANES:
+        return value.stride()
+    return torch.empty_permuted(value.shape, axes[::-1], device="meta").stride()
 
 
 def _is_pointwise(node: fx.Node) -> bool:

@@ -1,0 +1,121 @@
+import math
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from known import Listed, assert_brackets, linear_gaussian, linear_information, logistic
+
+import pyro_dad as dad
+from pyro_dad.methods.particles import Particles, resample
+from pyro_dad.strategy import play
+from pyro_dad.tracing.trial import Trial
+
+
+def designs(T, size):
+    return 2 * torch.rand(T, size, generator=torch.Generator().manual_seed(1)) - 1
+
+
+@pytest.mark.parametrize(("size", "noise", "nats"), [(1, 0.5, 1), (2, 0.08, 5), (3, 0.025, 12), (4, 0.0025, 25)])
+def test_tight_bounds_bracket_the_closed_form(size, noise, nats):
+    trial, x = Trial(linear_gaussian(size, noise), 6), designs(6, size)
+    truth = linear_information(x, noise)
+    assert truth == pytest.approx(nats, rel=0.2)
+    estimate = dad.evaluate(trial, Listed(trial, x), rollouts=128, seed=0)
+    assert_brackets(estimate, truth)
+    assert estimate.upper - estimate.lower < 0.05
+    assert not estimate.wide
+
+
+def test_contrastive_bounds_saturate_and_say_so():
+    trial, x = Trial(linear_gaussian(3, 0.02), 6), designs(6, 3)
+    estimate = dad.evaluate(trial, Listed(trial, x), rollouts=256, L=100, bounds="contrastive", seed=0)
+    assert math.log(101) - 0.05 < estimate.lower <= math.log(101) + 1e-6
+    assert_brackets(estimate, linear_information(x, 0.02))
+    assert "wide" in str(estimate)
+
+
+def test_standard_errors_cover_the_spread_between_runs():
+    """With few contrastives, what a group shares is a large part of the error."""
+    trial = Trial(linear_gaussian(1, 0.3), 2)
+    policy = Listed(trial, designs(2, 1))
+    runs = [dad.evaluate(trial, policy, rollouts=1024, L=4, bounds="contrastive", seed=seed) for seed in range(30)]
+    spread = torch.tensor([run.lower for run in runs]).std()
+    assert 0.65 < spread / torch.tensor([run.lower_se for run in runs]).mean() < 1.4
+
+
+def test_a_seed_repeats_and_leaves_the_random_state():
+    trial = Trial(logistic, 3)
+    policy, before = dad.Policy(trial, 3), torch.get_rng_state()
+    first, second = (dad.evaluate(trial, policy, rollouts=70, seed=3) for _ in range(2))
+    assert first == second
+    assert first.rollouts == 70
+    assert torch.get_rng_state().equal(before)
+
+
+def nuisance_model(noise, **roles):
+    @dad.experiment(design="x", outcome="y", **roles)
+    def model():
+        slope, offset = pyro.sample("slope", dist.Normal(0.0, 1.0)), pyro.sample("offset", dist.Normal(0.0, 2.0))
+        pyro.sample("y", dist.Normal(slope * pyro.sample("x", dist.Uniform(0.0, 1.0)) + offset, noise))
+
+    return model
+
+
+def slope_information(x, noise):
+    rows = torch.stack([x, torch.ones_like(x)], 1).double()
+    precision = torch.diag(torch.tensor([1.0, 0.25])) + rows.T @ rows / noise**2
+    return float(-0.5 * precision.inverse()[0, 0].log())
+
+
+@pytest.mark.parametrize(("noise", "rollouts"), [(0.5, 512), (0.003, 96)])
+def test_targeted_bounds_match_the_closed_form(noise, rollouts):
+    trial, x = Trial(nuisance_model(noise, targets="slope"), 3), torch.tensor([0.1, 0.9, 0.5])
+    estimate = dad.evaluate(trial, Listed(trial, x[:, None]), rollouts=rollouts, seed=0)
+    assert_brackets(estimate, slope_information(x, noise))
+    assert estimate.upper - estimate.lower < 0.1
+
+
+@pytest.mark.filterwarnings("ignore::pyro_dad.DesignWarning")
+def test_targets_change_the_best_designs():
+    """One trial says most about both latents at x = 1, and most about the offset alone at x = 0."""
+    chosen = [
+        float(dad.fit(nuisance_model(0.5, **roles), 1, steps=120, seed=0, progress=False)(dad.History({}, {}))["x"])
+        for roles in ({}, {"targets": "offset"})
+    ]
+    assert chosen[0] > 0.85
+    assert chosen[1] < 0.15
+
+
+def test_smc_finds_the_evidence_and_the_posterior():
+    trial, x = Trial(linear_gaussian(2, 0.05), 5), designs(5, 2)
+    trials = play(trial, Listed(trial, x), trial.prior.sample(32))
+    source = Particles(trial)
+    cloud = source.absorb(source.draw(256, n=32), trials)
+    y = trials.outcomes[..., 0]
+    error = cloud.log_evidence - dist.MultivariateNormal(torch.zeros(5), x @ x.T + 0.05**2 * torch.eye(5)).log_prob(y)
+    assert error.mean().abs() < 4 * error.std() / 32**0.5 + 0.05
+    covariance = (torch.eye(2) + x.T @ x / 0.05**2).inverse()
+    z = (
+        trial.prior.values(cloud.particles.mT)["theta"] - (y @ x @ covariance / 0.05**2)[:, None]
+    ) / covariance.diag().sqrt()
+    assert z.mean().abs() < 0.05
+    assert z.std() == pytest.approx(1, abs=0.05)
+
+
+def test_resampling_follows_the_weights_and_never_takes_an_impossible_particle():
+    weights = torch.rand(200, 7).where(torch.rand(200, 7) < 0.7, 0) + torch.eye(7)[3] * 0.1
+    counts = torch.nn.functional.one_hot(resample(weights.log(), 50), 7).sum(1)
+    assert (counts - 50 * weights / weights.sum(1, keepdim=True)).abs().max() < 1.001
+    assert not counts[weights == 0].any()
+
+
+@pytest.mark.parametrize("options", [{"bounds": "loose"}, {"rollouts": 1}, {"L": 0}, {"T": 0}, {"L": 2.5}])
+def test_bad_options_are_refused(options, policy):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        dad.evaluate(logistic, policy, **options)
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return dad.Policy(logistic, 2)
