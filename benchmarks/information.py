@@ -86,7 +86,7 @@ def disturbance(model, policy):
     lines = []
     for name, strategy, rollouts in (
         ("policy", policy, 32768),
-        ("greedy", dad.baselines.Greedy(model, policy.T), 4096),
+        ("greedy", dad.baselines.Greedy(model, policy.T), 2048),
     ):
         clean, rough = (
             dad.evaluate(model, each, bounds="contrastive", L=16384, rollouts=rollouts, seed=100)
@@ -105,7 +105,7 @@ def tight(model, policy):
 
 models = dad.models
 CASES = {  # model, T, seconds, measures
-    "location": (models.location_finding(), 30, 120, [paper_bounds(500_000, 1024), tight]),
+    "location": (models.location_finding(), 30, 120, [paper_bounds(500_000, 512), tight]),
     "location-long": (models.location_finding(), 30, 600, [tight]),
     "discounting": (models.discounting(), 20, 120, [paper_bounds(50_000, 16384), disturbance]),
     "discounting-normal": (models.discounting("normal"), 20, 120, [paper_bounds(50_000, 16384)]),

@@ -23,6 +23,8 @@ from .tracing.trial import Trial
 _SECONDS = 30.0  # the work that a default evaluation may take, as `Trial.cost` predicts it
 _PAPER_L = 500_000
 _PLAYED_AT_ONCE = 2048
+_SMC_GROUP = 32
+_MANY = 256  # rollouts, from which a pilot of SMC is worth its time
 
 
 @dataclass(frozen=True)
@@ -90,13 +92,12 @@ def evaluate(
         if bounds == "contrastive":
             effort = Effort(L or int(min(_PAPER_L, _affordable(trial, 256))))
         else:
-            effort = choose_effort(
-                judge,
-                *next(
-                    simulate(trial, policy, affordable_rollouts(trial, policy, 8 if trial.looped else 64), fresh_seed())
-                ),
-                L,
+            pilot = next(
+                simulate(trial, policy, affordable_rollouts(trial, policy, 8 if trial.looped else 64), fresh_seed())
             )
+            effort = choose_effort(judge, *pilot, L)
+            if effort.particles and (rollouts or _MANY) >= _MANY:
+                effort = _mixing_enough(judge, *pilot, effort)
         rollouts = rollouts or affordable_rollouts(trial, policy, default_rollouts(trial, effort))
         batches = simulate(trial, policy, rollouts, latent_seed)
         estimate = measure(judge, batches, rollouts, effort, bounds, progress)
@@ -131,6 +132,18 @@ def choose_effort(judge: Bounds, truth: Tensor, trials: Trials, L: int | None = 
     return team.agree(plain if prior_will_do or not trial.prior.has_density else fitted)
 
 
+def _mixing_enough(judge: Bounds, truth: Tensor, trials: Trials, effort: Effort) -> Effort:
+    """Doubles the Metropolis moves, up to three times, while SMC loses the truth's mode in several pilot rollouts."""
+    judge.trial.switch.on = True
+    for _ in range(3):
+        groups = torch.arange(len(truth)).split(_SMC_GROUP)
+        lower, upper = torch.cat([judge(truth[rows], trials.rows(rows), effort) for rows in groups], 1)
+        if team.agree(bool((upper - lower > 1).sum() < 2)):
+            break
+        effort = effort._replace(moves=2 * effort.moves)
+    return effort
+
+
 def default_rollouts(trial: Trial, effort: Effort, seconds: float = _SECONDS) -> int:
     count = min(32768, max(200 if trial.looped else 256, seconds / effort.seconds(trial)))
     return int(count) if trial.looped else 2 ** int(math.log2(count))
@@ -142,7 +155,14 @@ def measure(
     """Rollouts share contrastives only within small groups, so the errors come from the spread between groups."""
     trial = judge.trial
     trial.switch.on = rollouts * effort.terms(trial.T) * trial.cost > 5e8
-    group = 1 if trial.looped else 2 ** int(math.log2(max(1, min(64, rollouts / 32))))
+    group = (
+        1
+        if trial.looped
+        else 2
+        ** int(
+            math.log2(max(1, min(_SMC_GROUP if effort.particles else 64, rollouts / (8 if effort.particles else 32))))
+        )
+    )
     found, turns = [], itertools.cycle(range(team.size()))
     bar = tqdm(
         total=rollouts, desc="evaluate", unit="rollout", disable=not progress or team.rank() > 0, delay=3, leave=False

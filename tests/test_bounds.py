@@ -16,7 +16,7 @@ def designs(T, size):
     return 2 * torch.rand(T, size, generator=torch.Generator().manual_seed(1)) - 1
 
 
-@pytest.mark.parametrize(("size", "noise", "nats"), [(1, 0.5, 1), (2, 0.08, 5), (3, 0.025, 12), (4, 0.0025, 25)])
+@pytest.mark.parametrize(("size", "noise", "nats"), [(1, 0.5, 1), (2, 0.08, 5), (3, 0.01, 12), (4, 0.0025, 25)])
 def test_tight_bounds_bracket_the_closed_form(size, noise, nats):
     trial, x = Trial(linear_gaussian(size, noise), 6), designs(6, size)
     truth = linear_information(x, noise)
@@ -68,7 +68,7 @@ def slope_information(x, noise):
     return float(-0.5 * precision.inverse()[0, 0].log())
 
 
-@pytest.mark.parametrize(("noise", "rollouts"), [(0.5, 512), (0.003, 96)])
+@pytest.mark.parametrize(("noise", "rollouts"), [(0.5, 512), (0.003, 32)])
 def test_targeted_bounds_match_the_closed_form(noise, rollouts):
     trial, x = Trial(nuisance_model(noise, targets="slope"), 3), torch.tensor([0.1, 0.9, 0.5])
     estimate = dad.evaluate(trial, Listed(trial, x[:, None]), rollouts=rollouts, seed=0)

@@ -206,8 +206,11 @@ def test_units_do_not_change_the_fit(scale, shift):
 
         return scaled
 
-    plain, changed = (fit(model(*units), 3, 25).curve[-1] for units in ((1.0, 0.0), (scale, shift)))
-    assert changed.information == pytest.approx(plain.information, abs=plain.se)
+    def score(model):
+        return dad.evaluate(model, fit(model, 3, 25), rollouts=1024, L=1024, seed=0)
+
+    plain, changed = score(model(1.0, 0.0)), score(model(scale, shift))
+    assert changed.lower == pytest.approx(plain.lower, abs=plain.lower_se)
 
 
 def test_advice_after_a_fit():

@@ -57,11 +57,20 @@ class Particles:
         return self.trial.prior.log_density(particles.mT, self.given_targets)
 
     def sensitivities(self, truth: Tensor, trials: Trials) -> Tensor:
-        """(n, t, D): each trial's score at the latents `truth`, by central differences, which suit any model."""
-        size = truth.shape[1]
+        """(n, t, R, D): scores at the latents `truth`, whose outer products sum to each trial's Fisher information.
+
+        They come from central differences, which suit any model. An outcome of several numbers informs several
+        directions, so it takes several simulated outcomes to find them all.
+        """
+        (n, size), t = truth.shape, trials.weights.shape[1]
+        repeats = 1 if self.trial.outcomes.size == 1 else 2 * min(size, self.trial.outcomes.size)
+        if repeats > 1:
+            trials = Trials(*(field.repeat_interleave(repeats, 1) for field in trials))
+            trials = trials._replace(outcomes=self.trial.draw_outcome(truth[:, None], trials.designs, trials.contexts))
         offsets = _NUDGE * torch.eye(size, dtype=truth.dtype) * self.free
         scores = self.each_eagerly(truth[..., None] + torch.cat([offsets, -offsets], 1), trials)
-        return ((scores[..., :size] - scores[..., size:]) / (2 * _NUDGE)).nan_to_num(0.0, 0.0, 0.0)
+        slopes = (scores[..., :size] - scores[..., size:]) / (2 * _NUDGE * math.sqrt(repeats))
+        return slopes.nan_to_num(0.0, 0.0, 0.0).reshape(n, t, repeats, size)
 
     def move(self, particles: Tensor, trials: Trials, jumps: Tensor) -> Tensor:
         """Metropolis steps on the posterior, one for each of the symmetric `jumps`, which are `(steps, n, D, K)`."""
@@ -171,7 +180,7 @@ def shaped_jumps(particles: Tensor, steps: int, sensitivities: Tensor) -> Tensor
     Most follow the Gauss-Newton covariance there, (I + Σ score scoreᵀ)⁻¹, which finds thin ridges. The rest are blind.
     """
     n, size, count = particles.shape
-    rows = sensitivities.double()
+    rows = sensitivities.flatten(1, 2).double()
     root = torch.linalg.cholesky_ex(torch.eye(size) + rows.mT @ rows).L
     root = torch.linalg.solve_triangular(root.mT, torch.eye(size, dtype=root.dtype), upper=True).nan_to_num(
         0.0, 0.0, 0.0

@@ -130,7 +130,9 @@ class Stepwise(Estimator):
         T = trials.weights.shape[1]
         worst = crowding.topk(max(1, len(crowding) * 2 // 3)).indices
         earlier = trials.rows(worst // T)._replace(weights=(torch.arange(T) < (worst % T)[:, None]).to(particles.dtype))
-        sensitivities = source.sensitivities(particles[::T, :, 0], trials)[worst // T] * earlier.weights[..., None]
+        sensitivities = (
+            source.sensitivities(particles[::T, :, 0], trials)[worst // T] * earlier.weights[..., None, None]
+        )
         moved = source.move(particles[worst], earlier, shaped_jumps(particles[worst], self.moves, sensitivities))
         particles[worst, :, 1:] = moved[..., 1:]
         return particles
