@@ -21,7 +21,9 @@ import sampling_times
 
 
 def paper_bounds(L, rollouts):
-    return lambda model, policy: dad.evaluate(model, policy, bounds="contrastive", L=L, rollouts=rollouts, seed=100)
+    return lambda model, policy: dad.evaluate(
+        model, policy, bounds="contrastive", L=L, rollouts=rollouts, seed=100, progress=False
+    )
 
 
 def beside(name, rollouts=None):
@@ -43,27 +45,24 @@ def figure_four(model, policy):
     return "by quadrature {:.3f}, myopic {:.3f}".format(*totals)
 
 
-def death_by_quadrature(model, policy, rollouts=200_000):
-    """Each trial's expected gain, summed over its outcomes and a grid of rates, along sampled histories."""
-    rates, counts = torch.linspace(0.005, 6, 600), torch.arange(51.0)
-    prior, totals = (-((rates - 1) ** 2) / 2).softmax(0), []
-    for _ in range(rollouts // 2000):
-        beliefs, total = prior.expand(2000, -1), 0
-        times, seen = torch.zeros(2000, 0), torch.zeros(2000, 0)
-        for _ in range(policy.T):
-            when = policy(dad.History({"time": times}, {"y": seen}))["time"]
-            distinct, which = when.unique(return_inverse=True)
-            infected = (1 - torch.exp(-distinct[:, None, None] * rates[:, None])).clamp(1e-6, 1 - 1e-6)
-            chances = torch.distributions.Binomial(50, infected).log_prob(counts).exp()[which]
-            predicted = (beliefs[:, None] @ chances)[:, 0]
-            total = total + torch.special.entr(predicted).sum(1) - (beliefs * torch.special.entr(chances).sum(2)).sum(1)
-            answer = predicted.multinomial(1)
-            beliefs = beliefs * chances.gather(2, answer[:, None].expand(-1, len(rates), 1))[..., 0]
-            beliefs = beliefs / beliefs.sum(1, keepdim=True)
-            times, seen = torch.cat([times, when[:, None]], 1), torch.cat([seen, answer], 1)
-        totals.append(total)
-    totals = torch.cat(totals)
-    return f"by quadrature {totals.mean():.4f} ± {totals.std() / len(totals) ** 0.5:.4f}"
+def death_by_quadrature(model, policy):
+    """Each trial's expected gain, summed over a log-spaced grid of rates and over all histories but the very rarest."""
+    rates, counts = torch.logspace(-4, 0.8, 300), torch.arange(51.0)
+    joint, total = (rates.log() - (rates - 1) ** 2 / 2).softmax(0)[None], 0.0
+    times, seen = torch.zeros(1, 0), torch.zeros(1, 0)
+    for t in range(policy.T):
+        when, following = policy(dad.History({"time": times}, {"y": seen}))["time"], []
+        for rows in torch.arange(len(when)).split(256):
+            infected = (1 - torch.exp(-when[rows, None, None] * rates)).clamp(1e-7, 1 - 1e-7)
+            chances = torch.distributions.Binomial(50, infected).log_prob(counts[:, None]).clamp(min=-50).exp()
+            after, mass = joint[rows, None] * chances, joint[rows].sum(1)
+            predicted = torch.special.entr(after.sum(2) / mass[:, None]).sum(1)
+            total += float(mass @ predicted - (joint[rows] * torch.special.entr(chances).sum(1)).sum())
+            row, count = (after.sum(2) > (1e-8 if t + 1 < policy.T else 1)).nonzero().T
+            following.append((after[row, count], rows[row], counts[count]))
+        joint, parent, answer = map(torch.cat, zip(*following))
+        times, seen = torch.cat([times, when[:, None]], 1)[parent], torch.cat([seen[parent], answer[:, None]], 1)
+    return f"by quadrature {total:.4f}"
 
 
 class Disturbed(Strategy):
@@ -85,11 +84,11 @@ class Disturbed(Strategy):
 def disturbance(model, policy):
     lines = []
     for name, strategy, rollouts in (
-        ("policy", policy, 32768),
+        ("policy", policy, 8192),
         ("greedy", dad.baselines.Greedy(model, policy.T), 2048),
     ):
         clean, rough = (
-            dad.evaluate(model, each, bounds="contrastive", L=16384, rollouts=rollouts, seed=100)
+            dad.evaluate(model, each, bounds="contrastive", L=16384, rollouts=rollouts, seed=100, progress=False)
             for each in (strategy, Disturbed(strategy))
         )
         loss = 1 - rough.lower / clean.lower
@@ -107,9 +106,9 @@ models = dad.models
 CASES = {  # model, T, seconds, measures
     "location": (models.location_finding(), 30, 120, [paper_bounds(500_000, 512), tight]),
     "location-long": (models.location_finding(), 30, 600, [tight]),
-    "discounting": (models.discounting(), 20, 120, [paper_bounds(50_000, 16384), disturbance]),
-    "discounting-normal": (models.discounting("normal"), 20, 120, [paper_bounds(50_000, 16384)]),
-    "death": (models.death_process(), 4, 60, [lambda *given: death_by_quadrature(*given, rollouts=10_000)]),
+    "discounting": (models.discounting(), 20, 120, [paper_bounds(50_000, 8192), disturbance]),
+    "discounting-normal": (models.discounting("normal"), 20, 120, [paper_bounds(50_000, 8192)]),
+    "death": (models.death_process(), 4, 60, [death_by_quadrature]),
     "figure-4": (models.location_finding(1, 1), 2, 60, [figure_four]),
     "psychometric": (exact_greedy.psychometric, 30, 90, [tight, exact(exact_greedy.greedy_psychometric)]),
     "item-bank": (exact_greedy.item_bank, 15, 90, [tight, exact(exact_greedy.greedy_item_bank)]),

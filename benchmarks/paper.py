@@ -57,16 +57,17 @@ def table(heading, head, rows):
 
 
 def run(section, heading, model, T, seconds, rollouts, options):
-    """Trains for the `seconds` given to DAD and to Fixed, compares the methods in `rollouts`, and prints the table."""
-    trial, shown = Trial(model, T), sys.stderr.isatty()
-    budgets = [{"steps": 20} if options.quick else {"seconds": limit} for limit in seconds]
-    with warnings.catch_warnings(record=options.quick):  # a quick policy draws advice to train for longer
-        policy = dad.fit(trial, T, seed=options.seed, progress=shown, **budgets[0])
-    baselines = {label: label for label in rollouts if label != "dad"}
-    baselines["fixed"] = dad.baselines.Fixed(trial, T, seed=options.seed, progress=shown, **budgets[1])
-    if options.quick:
-        rollouts = {label: max(2, min(8, count // 64)) for label, count in rollouts.items()}
-    result = dad.compare(trial, policy, baselines, rollouts=rollouts, seed=options.seed, progress=shown)
+    """Trains a policy, compares the methods in `rollouts`, or else the default ones, and prints the table."""
+    shown = {"seed": options.seed, "progress": sys.stderr.isatty()}
+    if options.policies:
+        policy = dad.load(options.policies / f"{section}-{options.seed}.safetensors")
+    else:
+        with warnings.catch_warnings(record=options.quick):  # a quick policy draws advice to train for longer
+            policy = dad.fit(model, T, **({"steps": 20} if options.quick else {"seconds": seconds}), **shown)
+    baselines = rollouts and [label for label in rollouts if label != "dad"]
+    start = time.monotonic()
+    result = dad.compare(model, policy, baselines, rollouts=4 if options.quick else rollouts, **shown)
+    heading += f" (compare took {time.monotonic() - start:.0f} s)"
     rows = []
     for label, entry in result.items():
         lower, error, upper = PUBLISHED[section].get(label, (None, None, None))
@@ -102,8 +103,7 @@ def panels(result, labels, **shared):
 
 
 def location(options):
-    rollouts = {"dad": 1024, "greedy": 128, "variational": 128, "fixed": 2048, "random": 2048}
-    result = run("location", "Location finding", dad.models.location_finding(), 30, (90, 30), rollouts, options)
+    result = run("location", "Location finding", dad.models.location_finding(), 30, 120, None, options)
     figure, drawn = panels(result, ["dad", "greedy", "fixed"], sharex=True, sharey=True)
     reach = 1.1 * float(torch.cat([result.latents()["theta"], *(h.designs["xi"] for _, h in drawn)]).abs().max())
     for panel, history in drawn:
@@ -117,8 +117,8 @@ def location(options):
 
 
 def discounting(options):
-    rollouts = {"dad": 4096, "greedy": 256, "badapted": 512, "frye": 4096, "fixed": 4096, "random": 4096, "kirby": 4096}
-    result = run("discounting", "Hyperbolic discounting", dad.models.discounting(), 20, (60, 20), rollouts, options)
+    rollouts = {"dad": 4096, "greedy": 256, "badapted": 256, "frye": 4096, "fixed": 4096, "random": 4096, "kirby": 4096}
+    result = run("discounting", "Hyperbolic discounting", dad.models.discounting(), 20, 120, rollouts, options)
     figure, drawn = panels(result, ["frye", "badapted", "dad"], sharex=True, sharey=True)
     delays = torch.cat([history.designs["delay"] for _, history in drawn]).log10()
     days = torch.logspace(float(delays.min()) - 0.3, float(delays.max()) + 0.3, 200)
@@ -140,8 +140,8 @@ def discounting(options):
 
 def death(options):
     model = dad.models.death_process()
-    rollouts = {"dad": 16384, "greedy": 1024, "variational": 1024, "seqbed": 16, "fixed": 16384, "random": 16384}
-    result = run("death", "Death process", model, 4, (20, 15), rollouts, options)
+    rollouts = {"dad": 16384, "greedy": 1024, "variational": 512, "seqbed": 16, "fixed": 16384, "random": 16384}
+    result = run("death", "Death process", model, 4, 60, rollouts, options)
 
     # The paper also follows one experiment with a known rate, and reports how far the entropy falls.
     trial, rate = Trial(model, 4), 1.5
@@ -178,6 +178,7 @@ def main():
     parser.add_argument(
         "--quick", action="store_true", help="barely train, and play few rollouts: a check that it runs"
     )
+    parser.add_argument("--policies", type=Path, help="use the policies that information.py --keep put here")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--figures", type=Path, help="where figures go: docs/figures, or build/figures if quick")
     options = parser.parse_args()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pyro.infer import SVI
 from pyro.optim import PyroLRScheduler, PyroOptim
-from torch import nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from . import team
@@ -65,7 +65,9 @@ def fit(
         with seeded(team.agree(fresh_seed())):
             policy = Policy(trial, T, plan.network)
             monitor = Monitor(trial, policy, plan.check_seconds)
-        loss.estimator(trial, policy)
+            loss.estimator(trial, policy)
+            rival = belief_policy(trial) if network is None and gradient == "auto" and plan.thorough else None
+        rival_scores = monitor.score(rival) if rival else torch.zeros(0)  # now, so that its time counts in the budget
         try:
             with seeded(fresh_seed() + team.rank()):
                 finished = _train(loss, optim, monitor, budget, plan, progress and not team.rank(), checkpoint)
@@ -73,8 +75,8 @@ def fit(
             release(policy)
         monitor.restore_best()
         policy.load_state_dict(team.agree(policy.state_dict()))
-        if finished and network is None and gradient == "auto" and plan.thorough:
-            policy = _better_of(policy, belief_policy(trial), monitor, budget)
+        if finished and rival:
+            policy = _better_of(policy, rival, rival_scores, monitor, budget)
         if finished and not isinstance(network, Static) and not team.rank():
             advise(policy, monitor)
         trial.switch.until = math.inf
@@ -134,19 +136,13 @@ def _train(
     return True
 
 
-def _better_of(policy: Policy, rival: Policy | None, monitor: Monitor, budget: Budget) -> Policy:
-    """The trained policy, which is faster to run, unless the rival is clearly more than 1% better."""
-    if rival is None:
-        return policy
-    rival.load_state_dict(team.agree(rival.state_dict()))
-    scores = monitor.score(rival)
-    if not team.agree(clearly_above(scores, 1.01 * monitor.best_scores)):
+def _better_of(policy: Policy, rival: Policy, scores: Tensor, monitor: Monitor, budget: Budget) -> Policy:
+    """The trained policy, which is faster to run, unless the rival's `scores` are clearly more than 1% better."""
+    if not team.agree(len(scores) == len(monitor.best_scores) and clearly_above(scores, 1.01 * monitor.best_scores)):
         return policy
     monitor.best_scores = scores
-    rival.gradient, rival.curve = (
-        policy.gradient,
-        [*policy.curve, Check(budget.step, budget.elapsed, *summarise(scores))],
-    )
+    rival.gradient = policy.gradient
+    rival.curve = [*policy.curve, Check(budget.step, budget.elapsed, *summarise(scores))]
     return rival
 
 

@@ -36,7 +36,7 @@ class Monitor:
         count = self._seconds / self._effort.seconds(trial, compiled=trial.switch.on)
         with seeded(self._seed):
             truth = trial.prior.sample(
-                max(8, int(count)) if trial.looped else _GROUP * min(256, 1 + int(count / _GROUP))
+                max(8, int(count)) if trial.looped else _GROUP * min(128, 1 + int(count / _GROUP))
             )
             trials = play(trial, strategy, truth)
             groups = torch.arange(len(truth)).split(_GROUP)
@@ -47,7 +47,7 @@ class Monitor:
         scores = self.score(self.policy)
         weights = copy.deepcopy(self.policy.state_dict())
         if self._near_ceiling(scores):
-            self._effort = Effort(128, particles=128, moves=max(6, self.trial.prior.size))
+            self._effort = Effort(128, 256 if self.trial.switch.on else 96, moves=max(8, self.trial.prior.size))
             scores = self.score(self.policy)
             if self._best_weights:
                 self.restore_best()

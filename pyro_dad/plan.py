@@ -8,13 +8,13 @@ from torch import nn
 from . import team
 from .budget import Budget
 from .loss import SequentialPCE
-from .networks import Recurrent
+from .networks import Recurrent, Static
 from .tracing.kernels import is_warm
 from .tracing.trial import Trial
 
 _WORTH_COMPILING = 35.0  # seconds. With an empty cache compilation takes about 25, and then halves each step.
 _WORTH_WIDENING = 5000  # steps
-_OVERRIDES = 0.03
+_OVERRIDES = 0.07
 
 
 class Plan(NamedTuple):
@@ -35,10 +35,17 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Mod
     # A short fit uses what earlier ones compiled, but waits for nothing new.
     compiles = min(budget.seconds or math.inf, 2 * (budget.steps or math.inf) * step_seconds) >= _WORTH_COMPILING
     loss.compile = compiles or (budget.steps is None and seconds >= 5 and team.agree(is_warm()))
+    trial.switch.on = loss.compile
     trial.switch.until = budget.moment(0.7) if compiles else 0
-    loss.overrides = _OVERRIDES
+    loss.overrides = _OVERRIDES if trial.T > 4 else 0.0
     checks = int(min(12, max(1, seconds**0.5)))
     steps = seconds / step_seconds
     network = Recurrent(64 if steps < _WORTH_WIDENING else 96) if network is None else network
-    rate = (0.64 / network.width if isinstance(network, Recurrent) else 5e-3) * min(1.0, 1000 / steps) ** 0.25
-    return Plan(network, min(rate, 1e-2), checks, min(2.0, 0.04 * seconds / checks), thorough=seconds >= 12)
+    rate = (0.72 / network.width if isinstance(network, Recurrent) else 5e-3) * min(1.0, 1700 / steps) ** 0.3
+    return Plan(
+        network,
+        0.03 if isinstance(network, Static) else min(rate, 0.012),
+        checks,
+        min(2.0, 0.04 * seconds / checks),
+        thorough=seconds >= 12,
+    )

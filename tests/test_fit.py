@@ -207,7 +207,9 @@ def test_units_do_not_change_the_fit(scale, shift):
         return scaled
 
     def score(model):
-        return dad.evaluate(model, fit(model, 3, 25), rollouts=1024, L=1024, seed=0)
+        return dad.evaluate(
+            model, fit(model, 3, 25, network=Affine()), rollouts=1024, L=1024, bounds="contrastive", seed=0
+        )
 
     plain, changed = score(model(1.0, 0.0)), score(model(scale, shift))
     assert changed.lower == pytest.approx(plain.lower, abs=plain.lower_se)

@@ -79,8 +79,8 @@ class Roller:
         return total
 
     def _overridden(self, n: int, T: int) -> Tensor:
-        """Overrides come in a third of the rollouts, so that the rest still train the undisturbed policy."""
-        return torch.rand(n, T) < 3 * self.overrides * (torch.arange(n) % 3 == 0)[:, None]
+        """Overrides come in half of the rollouts, so that the rest still train the undisturbed policy."""
+        return torch.rand(n, T) < 2 * self.overrides * (torch.arange(n) % 2)[:, None]
 
     def _step_eagerly(
         self,

@@ -10,8 +10,8 @@ from .rewrites import aten
 # Nanoseconds for one float32 element on one core.
 _PLAIN = 0.02
 _SLOWER = {
-    **dict.fromkeys([aten.exp, aten.log, aten.log1p, aten.expm1, aten.sigmoid, aten.erf, aten.cos, aten.sin], 0.5),
-    **dict.fromkeys([aten.tanh, aten.softplus, aten.logsumexp, aten._softmax, aten._log_softmax], 1.0),
+    **dict.fromkeys([aten.exp, aten.log, aten.log1p, aten.expm1, aten.sigmoid, aten.cos, aten.sin], 0.5),
+    **dict.fromkeys([aten.erf, aten.tanh, aten.softplus, aten.logsumexp, aten._softmax, aten._log_softmax], 1.5),
     **dict.fromkeys([aten.erfc, aten.lgamma, aten.xlogy, aten.atan2], 3.0),
 }
 _HOISTED = 0.1  # what depends on only the latents, or only the trial, is shared between many terms
