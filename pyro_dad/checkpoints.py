@@ -8,6 +8,8 @@ from torch import Tensor
 
 from . import team
 from .budget import Budget
+from .methods.stepwise import Stepwise
+from .methods.whole_history import Estimator
 from .monitor import Monitor
 from .optim import Soap
 from .schedule import Schedule
@@ -21,6 +23,7 @@ class Checkpoint:
     schedule: Schedule
     monitor: Monitor
     optim: Soap
+    estimator: Estimator
 
     def write(self) -> None:
         streams = torch.stack(team.gather([torch.get_rng_state()]))
@@ -30,7 +33,12 @@ class Checkpoint:
         monitor_tensors, monitor = self.monitor.get_state()
         for group, members in (("optim", self.optim.get_state()), ("monitor", monitor_tensors)):
             tensors |= {f"{group}.{name}": value for name, value in members.items()}
-        settings = {"budget": self.budget.get_state(), "schedule": vars(self.schedule), "monitor": monitor}
+        settings: dict[str, object] = {
+            "budget": self.budget.get_state(),
+            "schedule": vars(self.schedule),
+            "monitor": monitor,
+        }
+        settings["sharp"] = self.estimator.roller.clip
         save(self.monitor.policy, self.path, extra=(tensors, settings))
 
     def resume(self) -> None:
@@ -56,6 +64,8 @@ class Checkpoint:
         policy.load_state_dict(saved.state_dict())
         policy.curve = saved.curve
         vars(self.schedule).update(settings["schedule"])
+        if settings["sharp"] and isinstance(self.estimator, Stepwise):
+            self.estimator.sharpen()
         self.budget.set_state(settings["budget"])
         self.optim.set_state(group_of(tensors, "optim"))
         self.monitor.set_state(group_of(tensors, "monitor"), settings["monitor"])

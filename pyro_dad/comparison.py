@@ -196,19 +196,19 @@ def compare(
     for label in counts.keys() - wanted.keys():
         raise ValueError(f"rollouts names {label!r}, but the methods are {list(wanted)}.")
     with seeded(seed):
-        latent_seed = team.agree(fresh_seed())
+        latent_seed, training_seed, scoring_seed = team.agree([fresh_seed() for _ in range(3)])
     trial, result = Trial.of(model, policy.T), Comparison(policy.T)
     judge = Bounds(trial)
 
     def prepare(label: str) -> None:
-        with seeded(latent_seed + 2**32), warnings.catch_warnings():
+        with seeded(training_seed), warnings.catch_warnings():
             warnings.simplefilter("ignore", DesignWarning)  # advice on training a baseline, which the table outdoes
             result.policies[label] = build(trial, wanted[label], progress)
 
     def enter(label: str) -> None:
         if label not in result.policies:
             prepare(label)
-        with seeded(latent_seed + 2**33), flushed_denormals(), torch.no_grad():
+        with seeded(scoring_seed), flushed_denormals(), torch.no_grad():
             found = _assess(judge, result.policies[label], counts.get(label), latent_seed, progress)
         result._entries[label], result._played[label] = found
 

@@ -97,7 +97,9 @@ def _train(
     policy, trial, schedule = monitor.policy, monitor.trial, Schedule(loss.T, plan.rate)
     default = Soap(policy.parameters(), schedule.rate(0))
     svi = SVI(trial, policy, optim or default, loss)
-    checkpoint = None if path is None else Checkpoint(path, budget, schedule, monitor, default)
+    checkpoint = (
+        None if path is None else Checkpoint(path, budget, schedule, monitor, default, loss.estimator(trial, policy))
+    )
     if checkpoint:
         checkpoint.resume()
 

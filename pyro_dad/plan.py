@@ -14,7 +14,7 @@ from .tracing.trial import Trial
 
 _WORTH_COMPILING = 35.0  # seconds. With an empty cache compilation takes about 25, and then halves each step.
 _WORTH_WIDENING = 5000  # steps
-_OVERRIDES = 0.07
+_OVERRIDES = 0.03
 
 
 class Plan(NamedTuple):

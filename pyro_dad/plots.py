@@ -1,4 +1,4 @@
-"""Plots of a comparison. They need matplotlib, which comes with `pip install pyro_dad[plot]`."""
+"""Plots of a comparison. They need matplotlib, the extra `plot`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
-    raise ImportError("Plots need matplotlib. Install it with `pip install pyro_dad[plot]`.") from error
+    raise ImportError("Plots need matplotlib. Install it with `pip install matplotlib`.") from error
 
 if TYPE_CHECKING:
     from .comparison import Comparison

@@ -19,7 +19,7 @@ def plot(posterior: "Posterior", names: Sequence[str]) -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install 'pyro_dad[plot]'.") from error
+        raise ImportError("Plots need matplotlib: pip install matplotlib.") from error
     if not names or not set(names) <= set(posterior.samples):
         raise ValueError(f"Name some of the latents {list(posterior.samples)}, not {list(names)}.")
     columns = [

@@ -61,6 +61,13 @@ def test_a_compiled_rollout_has_the_eager_gradient_and_follows_the_weights():
             policy.network.emit.weight.add_(0.1)
 
 
+def test_a_compiled_kernel_keeps_a_stopped_gradient_stopped():
+    switch, x = kernels.Switch(), torch.ones(3, requires_grad=True)
+    switch.on = True
+    kernels.Kernel(lambda x: x * x.detach(), switch)(x).sum().backward()
+    assert x.grad.tolist() == [1, 1, 1]
+
+
 def test_without_a_compiler_the_same_graph_runs_and_one_message_says_so():
     script = (
         "import warnings, pyro_dad as dad; warnings.simplefilter('always')\n"

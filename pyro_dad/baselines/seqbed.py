@@ -37,7 +37,7 @@ class SeqBED(Strategy):
 
     def __init__(self, model: Any, T: int, *, particles: int | None = None, evaluations: int = 15) -> None:
         if importlib.util.find_spec("sklearn") is None:
-            raise ImportError("SeqBED needs scikit-learn. Install it with: pip install 'pyro_dad[seqbed]'")
+            raise ImportError("SeqBED needs scikit-learn. Install it with: pip install scikit-learn")
         particles = None if particles is None else require_count("particles", particles, least=8)
         self.evaluations = require_count("evaluations", evaluations, least=2)
         self.trial = trial = supplied_trial(model, T)

@@ -12,6 +12,8 @@ from ..tracing.sites import Trials
 from ..tracing.space import REACH, Position
 from ..tracing.trial import Trial
 
+_ROUNDING = 0.1  # the coarsest grid, in standard deviations: about 2% of a design's range
+
 
 class Rollout(NamedTuple):
     """Histories, and how the policy came to each design. Fields after the first are `(n, T, ...)`."""
@@ -32,6 +34,7 @@ class Roller:
         randomised: Whether continuous designs get Normal offsets, and pass no gradient on.
         clip: Whether each rollout's gradient at each design is cut to the batch's mean norm.
         overrides: The share of designs to replace at random, so that the policy learns to cope with a lab that does.
+            If there are any, designs are also rounded.
     """
 
     def __init__(
@@ -79,8 +82,7 @@ class Roller:
         return total
 
     def _overridden(self, n: int, T: int) -> Tensor:
-        """Overrides come in half of the rollouts, so that the rest still train the undisturbed policy."""
-        return torch.rand(n, T) < 2 * self.overrides * (torch.arange(n) % 2)[:, None]
+        return torch.rand(n, T) < 2 * self.overrides * _disturbed(n)
 
     def _step_eagerly(
         self,
@@ -101,7 +103,10 @@ class Roller:
             log_shares = policy.logits(point, position).log_softmax(1)
             index = pick(torch.where(overridden[:, None], space.log_weights(position), log_shares))
         if self.overrides:
-            x = torch.where(overridden[:, None], torch.randn(x.shape, dtype=torch.float32), x)
+            # Each rollout keeps one grid throughout, of its own coarseness, as a lab would.
+            grid = _ROUNDING * (0.618034 * torch.arange(x.numel(), dtype=torch.float32).view(x.shape) % 1) + 1e-4
+            rounding = ((x / grid).round() * grid - x).detach() * _disturbed(n)
+            x = torch.where(overridden[:, None], torch.randn(x.shape, dtype=torch.float32), x + rounding)
         used = x.clamp(-REACH, REACH) if self.randomised else x
         design = space.decode(used, index, position.context)
         if outcome is None:
@@ -110,6 +115,11 @@ class Roller:
         memory = policy.remember(memory, position, used, index, outcome)
         position = space.advance(position, design, outcome)
         return policy.emit(memory, position), memory, position, (design, outcome, centre * 1, x * 1, index, log_shares)
+
+
+def _disturbed(n: int) -> Tensor:
+    """Only every other rollout is disturbed, so that the rest still train the policy for an exact lab."""
+    return (torch.arange(n) % 2)[:, None]
 
 
 def _differentiable(value: Tensor) -> Tensor:

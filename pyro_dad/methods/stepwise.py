@@ -11,6 +11,9 @@ from .particles import Particles, resample, shaped_jumps, take
 from .rollout import Roller, Rollout
 from .whole_history import CROWDED, Estimator, Objective, centred, gradient_only
 
+_CROWDED_TRIALS = 0.04  # θ₀'s mean share over all trials, most of which have broad posteriors
+_MOVED_DRAWS = 16
+
 
 class Stepwise(Estimator):
     """Total information is Σ_t E[I(θ; y_t | earlier trials)], and each term is a sum over one trial's outcomes.
@@ -73,6 +76,10 @@ class Stepwise(Estimator):
             )
         return Objective(surrogate.mean(), information[proposed.all(1)].mean())
 
+    def sharpen(self) -> None:
+        """Sharp posteriors give some rollouts wild gradients, and a few moved particles beat many unmoved ones."""
+        self.roller.clip, self.draws = True, min(self.draws, _MOVED_DRAWS)
+
     def _later(self, truth: Tensor, rollout: Rollout, chosen: Tensor, gains: Tensor, own_gains: Tensor) -> Tensor:
         def to_go(rewards: Tensor) -> Tensor:
             return centred(rewards.sum(1, keepdim=True) - rewards.cumsum(1))
@@ -120,19 +127,19 @@ class Stepwise(Estimator):
         return self._spread_out(source, particles, trials, (index[..., 1:] == self.L).float().mean(2).flatten())
 
     def _spread_out(self, source: Particles, particles: Tensor, trials: Trials, crowding: Tensor) -> Tensor:
-        """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest.
-
-        That costs T times as much as for whole histories, so it waits until the crowding is twice as bad.
-        """
-        if not self.moves or crowding.mean() < 2 * CROWDED:
+        """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest."""
+        if not self.moves or crowding.mean() < _CROWDED_TRIALS:
             return particles
-        self.roller.clip = True  # posteriors this sharp give a few rollouts wild gradients
+        if not self.roller.clip:
+            self.sharpen()
+            particles = particles[..., torch.linspace(0, particles.shape[2] - 1, self.draws).long()]
+        moves = self.moves if crowding.mean() > 2 * CROWDED else max(1, self.moves // 2)
         T = trials.weights.shape[1]
         worst = crowding.topk(max(1, len(crowding) * 2 // 3)).indices
         earlier = trials.rows(worst // T)._replace(weights=(torch.arange(T) < (worst % T)[:, None]).to(particles.dtype))
         sensitivities = (
             source.sensitivities(particles[::T, :, 0], trials)[worst // T] * earlier.weights[..., None, None]
         )
-        moved = source.move(particles[worst], earlier, shaped_jumps(particles[worst], self.moves, sensitivities))
+        moved = source.move(particles[worst], earlier, shaped_jumps(particles[worst], moves, sensitivities))
         particles[worst, :, 1:] = moved[..., 1:]
         return particles
