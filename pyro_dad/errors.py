@@ -1,10 +1,11 @@
 """The errors and warnings that are particular to this package."""
 
 import numbers
-import os
 import sys
 import warnings
 from types import FrameType
+
+_NOT_THE_CALLER = ("pyro_dad", "pyro", "torch", "contextlib", "functools")
 
 
 class ModelError(ValueError):
@@ -19,7 +20,7 @@ def warn(message: str) -> None:
     """Issues a `DesignWarning` that points at the caller's own code."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_CALLER:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DesignWarning, stacklevel=level)
 

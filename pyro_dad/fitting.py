@@ -94,7 +94,7 @@ def _train(
     path: str | os.PathLike[str] | None,
 ) -> bool:
     """Runs until the budget ends, and says whether it got that far."""
-    policy, trial, schedule = monitor.policy, monitor.trial, Schedule(loss.T, plan.rate)
+    policy, trial, schedule = monitor.policy, monitor.trial, Schedule(loss.T, plan.rate, plan.warm_up)
     default = Soap(policy.parameters(), schedule.rate(0))
     svi = SVI(trial, policy, optim or default, loss)
     checkpoint = (

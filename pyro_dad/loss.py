@@ -75,6 +75,7 @@ class SequentialPCE(ELBO):
         given = {"batch": (batch, 2), "L": (L, 1), "draws": (draws, 2), "moves": (moves, 0)}
         self._sizes = {name: require_count(name, n, least) for name, (n, least) in given.items() if n is not None}
         self.look_ahead, self.overrides, self.curiosity = look_ahead, overrides, 0.01
+        self.leash = 0.0  # see `Roller`
         self._bound: tuple[Any, Policy, Estimator] | None = None
         self._steps = self._skipped = 0
         self.succeeded = False  # whether any step has been finite
@@ -124,6 +125,7 @@ class SequentialPCE(ELBO):
         estimator = self.estimator(model, policy)
         self._steps += 1
         estimator.trial.switch.on = self._steps > _STEPS_BEFORE_COMPILING if self.compile is None else self.compile
+        estimator.roller.leash = self.leash
         if isinstance(estimator, Stepwise):
             estimator.look_ahead, estimator.curiosity = self.look_ahead, self.curiosity
         policy.train()

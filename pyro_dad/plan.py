@@ -20,6 +20,7 @@ _OVERRIDES = 0.03
 class Plan(NamedTuple):
     network: nn.Module
     rate: float
+    warm_up: float  # the share of the budget over which the rate rises
     checks: int
     check_seconds: float
     thorough: bool  # whether the budget lets the network come near its best
@@ -29,7 +30,8 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Mod
     """Also gives `budget` its default steps, and sets `loss` up. With a budget in steps, no clock has a say."""
     step_seconds = 0.3 if trial.looped else (0.012 + 0.002 * trial.T) * max(1.0, trial.cost / 8) ** 0.3
     if not (budget.seconds or budget.steps):
-        budget.steps = round(min(150, max(12, trial.T**2 / 6)) / step_seconds) * (3 if trial.looped else 1)
+        long = trial.T > 12 and not trial.looped  # a long experiment repays compilation, and needs more steps
+        budget.steps = round(min(150, trial.T**2 / 6) / step_seconds) if long else 120 if trial.looped else 320
     seconds = min(budget.seconds or math.inf, (budget.steps or math.inf) * step_seconds)
 
     # A short fit uses what earlier ones compiled, but waits for nothing new.
@@ -41,11 +43,7 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Mod
     checks = int(min(12, max(1, seconds**0.5)))
     steps = seconds / step_seconds
     network = Recurrent(64 if steps < _WORTH_WIDENING else 96) if network is None else network
-    rate = (0.72 / network.width if isinstance(network, Recurrent) else 5e-3) * min(1.0, 1700 / steps) ** 0.3
-    return Plan(
-        network,
-        0.03 if isinstance(network, Static) else min(rate, 0.012),
-        checks,
-        min(2.0, 0.04 * seconds / checks),
-        thorough=seconds >= 12,
-    )
+    rate = min(0.012, 0.72 / network.width) if isinstance(network, Recurrent) else 5e-3
+    rate = 0.03 if isinstance(network, Static) else rate * min(1.0, 1700 / steps) ** 0.3
+    warm_up = min(0.2, max(0.03, 50 / steps))
+    return Plan(network, rate, warm_up, checks, min(2.0, 0.04 * seconds / checks), thorough=seconds >= 12)

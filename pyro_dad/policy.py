@@ -88,6 +88,8 @@ class Policy(Strategy, nn.Module):
         point = self.network.propose(memory, self.clock(position))
         if point.shape != (position.context.shape[0], self.sizes.design):
             raise ValueError(f"The network must propose (n, {self.sizes.design}) numbers, not {tuple(point.shape)}.")
+        if self.training:  # `Roller` decides what gradient a clamped point gets
+            return point.detach().clamp(-REACH, REACH) + (point - point.detach())
         return point.clamp(-REACH, REACH)
 
     def logits(self, point: Tensor, position: Position) -> Tensor:

@@ -14,15 +14,16 @@ class Schedule:
     returns for the rest of the fit if the information was higher with it than, on average, just before and after.
     """
 
-    def __init__(self, T: int, peak_rate: float) -> None:
-        self.T, self.peak_rate = T, peak_rate
+    def __init__(self, T: int, peak_rate: float, warm_up: float) -> None:
+        self.T, self.peak_rate, self.warm_up = T, peak_rate, warm_up
         self.tallies = [[0.0, 0] for _ in _WINDOWS]
 
     def rate(self, done: float) -> float:
-        return self.peak_rate * min(0.01 + done / 0.03, 1 - done)
+        return self.peak_rate * min(0.01 + done / self.warm_up, 1 - done)
 
     def apply(self, loss: SequentialPCE, done: float) -> None:
         loss.curiosity = 0.4 * (1 - done) ** 4 + 0.01 * (1 - done)
+        loss.leash = 0.05 * max(0.0, 1 - 2 * done) ** 2 if loss.gradient == "auto" else 0.0
         if self.T <= _SHORT:
             loss.look_ahead = min(1.0, done / 0.05)
         else:

@@ -1,5 +1,6 @@
 """Differentiable rollouts of a policy in training."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from ..tracing.sites import Trials
 from ..tracing.space import REACH, Position
 from ..tracing.trial import Trial
 
+_SLACK = 3.0  # standard deviations within which the leash does not pull
 _ROUNDING = 0.1  # the coarsest grid, in standard deviations: about 2% of a design's range
 
 
@@ -42,6 +44,7 @@ class Roller:
     ) -> None:
         self.trial, self.policy, self.space = trial, policy, policy.space
         self.reparameterised, self.randomised, self.clip, self.overrides = reparameterised, randomised, clip, overrides
+        self.leash = 0.0
         self._step = trial.kernel(self._step_eagerly, trial.sampler, self.space.to_design, self.space.weigh)
 
     def __call__(self, u: Tensor, forced: Tensor | None = None) -> Rollout:
@@ -53,7 +56,7 @@ class Roller:
         steps = []
         for t in range(T):
             if point.requires_grad:
-                point.register_hook(lambda grad: _clip_each_rollout(grad) if self.clip else grad)
+                point.register_hook(functools.partial(self._shape_gradient, point.detach()))
             # Every trial then looks the same to the compiler, which would otherwise treat the first apart.
             memory, position = (
                 tree_map(_differentiable, memory),
@@ -80,6 +83,17 @@ class Roller:
             spread = self.spread()[:, None]
             total = total - (0.5 * ((x.detach() - rollout.centre[:, :, None]) / spread).square() + spread.log()).sum(-1)
         return total
+
+    def _shape_gradient(self, point: Tensor, grad: Tensor | None) -> Tensor | None:
+        """Far out, a design has no gradient to bring it back from an overshoot. So `leash` pulls on those far out."""
+        if grad is None:
+            return None
+        grad = grad * (point.abs() < REACH)
+        grad = _clip_each_rollout(grad) if self.clip else grad
+        if self.leash:
+            x = point[:, : self.space.free]
+            grad[:, : self.space.free] += (x - x.clamp(-_SLACK, _SLACK)) * (self.leash / len(point))
+        return grad
 
     def _overridden(self, n: int, T: int) -> Tensor:
         return torch.rand(n, T) < 2 * self.overrides * _disturbed(n)
@@ -127,9 +141,7 @@ def _differentiable(value: Tensor) -> Tensor:
     return value.detach().requires_grad_() if wanted else value
 
 
-def _clip_each_rollout(grad: Tensor | None) -> Tensor | None:
+def _clip_each_rollout(grad: Tensor) -> Tensor:
     """A few rollouts that graze a singularity would otherwise swamp the batch."""
-    if grad is None:
-        return None
     norm = torch.linalg.vector_norm(grad, dim=1, keepdim=True).nan_to_num_(0.0, 0.0)
     return grad * (norm.mean() / (norm + 1e-20)).clamp_(max=1)
