@@ -1,6 +1,7 @@
 """Design networks. They work in standardised coordinates and never see Pyro."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ class SumPool(DesignNetwork):
 
     def _stack(self, inputs: int, layers: int, outputs: int) -> nn.Sequential:
         widths = [inputs, *[self.hidden] * layers]
-        body = [part for a, b in zip(widths, widths[1:]) for part in (nn.Linear(a, b), nn.ReLU())]
+        body = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU())]
         return nn.Sequential(*body, nn.Linear(widths[-1], outputs))
 
     def start(self, n: int) -> Tensor:

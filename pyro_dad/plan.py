@@ -46,4 +46,5 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Mod
     rate = min(0.012, 0.72 / network.width) if isinstance(network, Recurrent) else 5e-3
     rate = 0.03 if isinstance(network, Static) else rate * min(1.0, 1700 / steps) ** 0.3
     warm_up = min(0.2, max(0.03, 50 / steps))
-    return Plan(network, rate, warm_up, checks, min(2.0, 0.04 * seconds / checks), thorough=seconds >= 12)
+    check_seconds = min(2.0, max(0.04 * seconds / checks, min(0.3, 0.03 * (budget.seconds or math.inf))))
+    return Plan(network, rate, warm_up, checks, check_seconds, thorough=seconds >= 12)

@@ -159,7 +159,7 @@ def test_probabilities_of_exactly_zero_and_one_train():
 
 
 def test_looking_ahead_beats_greedy_where_greedy_must_lose():
-    """Question 0 costs one trial and says which of two questions is then noiseless. Greedy takes the noisy sure thing."""
+    """Question 0 says little itself, but tells which of two other questions is worth asking."""
 
     @dad.experiment(design="question", outcome="y")
     def doors():
@@ -255,7 +255,7 @@ def test_two_processes_end_with_the_same_weights_from_different_rollouts(tmp_pat
         "import os, sys, torch, pyro_dad as dad\n"
         "from pyro_dad.methods.rollout import Roller\n"
         "seen, call = [], Roller.__call__\n"
-        "Roller.__call__ = lambda self, u: seen.append((u, self.policy.network.clock.detach().clone())) or call(self, u)\n"
+        "Roller.__call__ = lambda self, u: seen.append((u, self.policy.network.clock.data.clone())) or call(self, u)\n"
         "model = dad.models.location_finding(1, 1)\n"
         "policy = dad.fit(model, 2, steps=6, seed=0)\n"
         "lower = dad.evaluate(model, policy, rollouts=128).lower\n"

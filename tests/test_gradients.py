@@ -150,7 +150,7 @@ def test_moves_keep_a_gradient_past_the_ceiling():
 
 
 def test_estimators_that_do_not_apply_are_refused():
-    with pytest.raises(dad.ModelError, match="'y'.*discrete"):
+    with pytest.raises(dad.ModelError, match=r"'y'.*discrete"):
         dad.fit(logistic, 2, gradient="pathwise")
     with pytest.raises(dad.ModelError, match="1,073,741,824 histories"):
         dad.fit(logistic, 30, gradient="enumerate")

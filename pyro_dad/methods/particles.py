@@ -97,8 +97,8 @@ class Particles:
     def absorb(self, particles: Tensor, trials: Trials, seen: Tensor | None = None, moves: int = 8) -> Cloud:
         """Tempered SMC, from the posterior that weighs the trials by `seen` (the prior, by default) to the full one.
 
-        Each stage raises the new trials' likelihood to a power that costs a little of the effective sample size, resamples, and
-        makes `moves` Metropolis steps.
+        Each stage raises the new trials' likelihood to a power that costs a little of the effective sample size,
+        resamples, and makes `moves` Metropolis steps.
         """
         seen = torch.zeros_like(trials.weights) if seen is None else seen
         new = trials._replace(weights=trials.weights - seen)

@@ -1,4 +1,4 @@
-"""Gradient estimators of sPCE that score each history as a whole: the paper's three, and the default's pathwise form."""
+"""Estimators of the sPCE gradient that score whole histories: the paper's three, and the default pathwise one."""
 
 from collections.abc import Callable
 from typing import NamedTuple

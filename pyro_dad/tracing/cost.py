@@ -9,7 +9,7 @@ from .rewrites import aten
 
 # Nanoseconds for one float32 element on one core.
 _PLAIN = 0.02
-_SLOWER = {
+_SLOWER: dict[object, float] = {
     **dict.fromkeys([aten.exp, aten.log, aten.log1p, aten.expm1, aten.sigmoid, aten.cos, aten.sin], 0.5),
     **dict.fromkeys([aten.erf, aten.tanh, aten.softplus, aten.logsumexp, aten._softmax, aten._log_softmax], 1.5),
     **dict.fromkeys([aten.erfc, aten.lgamma, aten.xlogy, aten.atan2], 3.0),
