@@ -28,7 +28,7 @@ from .tracing.trial import Trial
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SECONDS_TO_SCORE = 15.0  # for each policy, as `Trial.cost` predicts it
+_SECONDS_TO_SCORE = 30.0  # for each policy, as `Trial.cost` predicts it
 _SECONDS_TO_TIME = 2.0
 _CURVE_ROLLOUTS, _CURVE_POINTS = 256, 10
 

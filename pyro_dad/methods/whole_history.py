@@ -13,6 +13,7 @@ from .particles import Particles, log_mean_exp, resample, shaped_jumps, take
 from .rollout import Roller
 
 MOST_HISTORIES = 4096
+_NUMBERS_AT_ONCE = 2**25
 # Draws need moving once θ₀ makes up this share of them, as the pool is then too small for the posterior.
 CROWDED = 0.15
 
@@ -86,7 +87,10 @@ class Pathwise(Estimator):
 
     def _posterior(self, source: Particles, truth: Tensor, trials: Trials) -> tuple[Tensor, Tensor]:
         pool, truth = self.pool(source, truth), truth[..., None]
-        scores = torch.cat([source.total(pool, trials), source.total_eagerly(truth, trials)], 1)
+        at_once = max(1, _NUMBERS_AT_ONCE // (self.trial.T * self.L * self.trial.width))
+        blocks = [slice(start, start + at_once) for start in range(0, self.batch, at_once)]
+        scores = torch.cat([source.total(pool[rows] if len(pool) > 1 else pool, trials.rows(rows)) for rows in blocks])
+        scores = torch.cat([scores, source.total_eagerly(truth, trials)], 1)
         index = resample(scores, self.draws)
         draws = torch.where(index[:, None] == self.L, truth, take(pool, index.clamp(max=self.L - 1)))
         if self.moves and (index == self.L).float().mean() > CROWDED:
