@@ -34,5 +34,5 @@ for colour, threshold in (("C0", -28.0), ("C1", -20.0), ("C2", -11.0)):
     axes.plot(range(1, 31), levels, color=colour, label=f"threshold {threshold:g} dB")
     axes.scatter(range(1, 31), levels, edgecolor=colour, c=[colour if yes else "white" for yes in seen], zorder=3)
 axes.set(xlabel="Trial", ylabel="Level (dB)", title="Filled points were seen")
-axes.legend()
+figure.legend(loc="outside lower center", ncols=3)
 figure.savefig("psychometric.png")

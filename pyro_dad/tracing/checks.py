@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import pyro.distributions as dist
 import torch
 from pyro.distributions import Empirical
 from torch import Tensor
@@ -24,6 +25,12 @@ _LARGE_COUNT = 1e5
 
 def require_roles(survey: "Survey") -> None:
     model, order = survey.model, list(survey.reference)
+    for name, fn in survey.distributions.items():
+        if isinstance(core(fn), dist.Wishart | dist.ProjectedNormal):  # their draws are not known to match log_prob
+            raise ModelError(
+                f"Site {name!r} draws from {type(core(fn)).__name__}, which is not supported. Draw simpler sites "
+                "instead, such as Normal, VonMises or LKJCholesky ones."
+            )
     for name in (*model.design, *model.outcome, *model.targets, *model.per_trial):
         if name not in order:
             close = difflib.get_close_matches(name, order, 1)

@@ -360,3 +360,13 @@ def test_T_must_be_a_count(T):
 def test_roles_must_be_distinct_names(roles):
     with pytest.raises(dad.ModelError, match=r"named twice|site name"):
         dad.experiment(*roles)(lambda: None)
+
+
+def test_a_projected_normal_outcome_is_refused():
+    @dad.experiment(design="x", outcome="y")
+    def model():
+        theta, x = pyro.sample("theta", dist.Normal(0.0, 1.0)), pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.ProjectedNormal(torch.stack([theta, x])))
+
+    with pytest.raises(dad.ModelError, match="'y' draws from ProjectedNormal"):
+        dad.Policy(model, 2)
