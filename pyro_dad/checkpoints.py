@@ -37,8 +37,8 @@ class Checkpoint:
             "budget": self.budget.get_state(),
             "schedule": vars(self.schedule),
             "monitor": monitor,
+            "sharp": isinstance(self.estimator, Stepwise) and self.estimator.sharp,
         }
-        settings["sharp"] = self.estimator.roller.clip
         save(self.monitor.policy, self.path, extra=(tensors, settings))
 
     def resume(self) -> None:

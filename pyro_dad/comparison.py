@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from . import team
 from .baselines.roster import DEFAULTS, affordable_rollouts, build, roster
+from .devices import Device, require_device
 from .errors import DesignWarning, require_count
 from .evaluation import Estimate, choose_effort, default_rollouts, measure, simulate
 from .flattening import unflatten
@@ -177,6 +178,7 @@ def compare(
     *,
     rollouts: int | Mapping[str, int] | None = None,
     seed: int | None = None,
+    device: Device = None,
     progress: bool = True,
 ) -> Comparison:
     """Evaluates `policy`, labelled "dad", and some baselines, with the same T, prior and latent draws.
@@ -187,6 +189,7 @@ def compare(
             four run, and one that cannot treat the model is listed as unavailable.
         rollouts: The number of simulated experiments, for all methods or by label. By default slow ones get fewer.
         seed: Makes all but the times repeatable.
+        device: "cuda" trains Fixed and scores all histories on a GPU. Every method chooses its designs on the CPU.
     """
     if not isinstance(policy, Strategy):
         raise TypeError(f"Expected a policy from dad.fit, dad.load or dad.baselines, not {policy!r}.")
@@ -197,13 +200,13 @@ def compare(
         raise ValueError(f"rollouts names {label!r}, but the methods are {list(wanted)}.")
     with seeded(seed):
         latent_seed, training_seed, scoring_seed = team.agree([fresh_seed() for _ in range(3)])
-    trial, result = Trial.of(model, policy.T), Comparison(policy.T)
-    judge = Bounds(trial)
+    place, trial, result = require_device(device), Trial.of(model, policy.T), Comparison(policy.T)
+    judge = Bounds(trial, place)
 
     def prepare(label: str) -> None:
         with seeded(training_seed), warnings.catch_warnings():
             warnings.simplefilter("ignore", DesignWarning)  # advice on training a baseline, which the table outdoes
-            result.policies[label] = build(trial, wanted[label], progress)
+            result.policies[label] = build(trial, wanted[label], place, progress)
 
     def enter(label: str) -> None:
         if label not in result.policies:

@@ -20,8 +20,9 @@ def _log_ndtr(z: Tensor) -> Tensor:
     """log Φ(z), accurate far into the lower tail, from operations that batch and compile well."""
     far = z.clamp(max=-9)
     inverse = far.square().reciprocal()
-    tail = -0.5 * far.square() - (-far).log() - 0.5 * math.log(2 * math.pi) + (inverse * (3 * inverse - 1)).log1p()
-    return torch.where(z < -9, tail, (0.5 * torch.erfc(-z.clamp(min=-9) / math.sqrt(2))).log())
+    mills_ratio = (1 + inverse * (3 * inverse - 1)) / (-far * math.sqrt(2 * math.pi))
+    near = 0.5 * torch.erfc(-z.clamp(min=-9) / math.sqrt(2))
+    return torch.where(z < -9, mills_ratio, near).log() - torch.where(z < -9, 0.5 * far.square(), 0)
 
 
 def _inverse_log_ndtr(level: Tensor) -> Tensor:

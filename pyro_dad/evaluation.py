@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from . import team
 from .baselines.roster import affordable_rollouts
 from .compatibility import require_compatible
+from .devices import Device, require_device
 from .errors import require_count, warn
 from .methods.bounds import Bounds, Effort
 from .process import flushed_denormals, fresh_seed, seeded
@@ -64,6 +65,7 @@ def evaluate(
     L: int | None = None,
     bounds: str = "tight",
     seed: int | None = None,
+    device: Device = None,
     progress: bool = True,
 ) -> Estimate:
     """Bounds the expected information that `policy` gathers about the model's latents, on fresh rollouts.
@@ -76,6 +78,7 @@ def evaluate(
         bounds: "contrastive" gives the paper's sPCE and sNMC, at L=500,000 by default. sPCE cannot pass log(L + 1).
             "tight" draws the contrastives from a proposal fitted to each history whenever the prior would not do.
         seed: Makes the result repeatable, and gives every policy the same latents.
+        device: "cuda" scores the histories on a GPU. The policy plays them on the CPU.
         progress: Whether to show a bar, if the job takes more than a few seconds.
     """
     if bounds not in ("tight", "contrastive"):
@@ -84,11 +87,12 @@ def evaluate(
         raise TypeError(f"Expected a policy from dad.fit, dad.load or dad.baselines, not {policy!r}.")
     rollouts = None if rollouts is None else require_count("rollouts", rollouts, least=2)
     L = None if L is None else require_count("L", L)
+    place = require_device(device)
     trial = Trial.of(model, policy.T if T is None else T)
     require_compatible(policy.space, trial.space)
     with seeded(seed), flushed_denormals(), torch.no_grad():
         latent_seed = team.agree(fresh_seed())
-        judge = Bounds(trial)
+        judge = Bounds(trial, place)
         if bounds == "contrastive":
             effort = Effort(L or int(min(_PAPER_L, _affordable(trial, 256))))
         else:
@@ -155,14 +159,8 @@ def measure(
     """Rollouts share contrastives only within small groups, so the errors come from the spread between groups."""
     trial = judge.trial
     trial.switch.on = rollouts * effort.terms(trial.T) * trial.cost > 5e8
-    group = (
-        1
-        if trial.looped
-        else 2
-        ** int(
-            math.log2(max(1, min(_SMC_GROUP if effort.particles else 64, rollouts / (8 if effort.particles else 32))))
-        )
-    )
+    most = min(_SMC_GROUP * judge.breadth, rollouts / 8) if effort.particles else min(64, rollouts / 32)
+    group = 1 if trial.looped else 2 ** int(math.log2(max(1, most)))
     found, turns = [], itertools.cycle(range(team.size()))
     bar = tqdm(
         total=rollouts, desc="evaluate", unit="rollout", disable=not progress or team.rank() > 0, delay=3, leave=False

@@ -15,10 +15,12 @@ from .advice import advise
 from .belief import belief_policy
 from .budget import Budget
 from .checkpoints import Checkpoint
-from .loss import SequentialPCE, release
+from .devices import Device
+from .loss import SequentialPCE
 from .monitor import Monitor, clearly_above, summarise
 from .networks import Static
 from .optim import Soap
+from .param_store import release
 from .plan import Plan, make_plan
 from .policy import Check, Policy
 from .process import flushed_denormals, fresh_seed, seeded
@@ -36,7 +38,7 @@ def fit(
     optim: PyroOptim | None = None,
     gradient: str = "auto",
     seed: int | None = None,
-    device: str | torch.device | None = None,
+    device: Device = None,
     progress: bool = True,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Policy:
@@ -52,19 +54,19 @@ def fit(
         optim: Any `pyro.optim` optimiser or scheduler, in place of the default and its learning-rate schedule.
         gradient: See `dad.SequentialPCE`.
         seed: Makes the fit repeatable on one machine, unless `seconds` is given.
-        device: Only the CPU is supported.
+        device: "cuda" trains on a GPU, with a larger batch and network. The policy that is returned is on the CPU.
         progress: Whether to show a bar, with the held-back information in nats.
         checkpoint: A file that is rewritten at each check. If it exists, the fit carries on from it, and the limits
             count what was spent before.
     """
-    budget, loss = Budget(seconds, steps), SequentialPCE(T, gradient)
-    _require_options(optim, device, checkpoint)
+    budget, loss = Budget(seconds, steps), SequentialPCE(T, gradient, device=device)
+    _require_options(optim, checkpoint)
     with seeded(seed), flushed_denormals():
         trial = Trial.of(model, T)
         plan = make_plan(trial, budget, loss, network)
         with seeded(team.agree(fresh_seed())):
             policy = Policy(trial, T, plan.network)
-            monitor = Monitor(trial, policy, plan.check_seconds)
+            monitor = Monitor(trial, policy, plan.check_seconds, loss.device)
             loss.estimator(trial, policy)
             rival = belief_policy(trial) if network is None and gradient == "auto" and plan.thorough else None
         rival_scores = monitor.score(rival) if rival else torch.zeros(0)  # now, so that its time counts in the budget
@@ -148,10 +150,8 @@ def _better_of(policy: Policy, rival: Policy, scores: Tensor, monitor: Monitor, 
     return rival
 
 
-def _require_options(optim: object, device: str | torch.device | None, checkpoint: object) -> None:
+def _require_options(optim: object, checkpoint: object) -> None:
     if optim is not None and not isinstance(optim, PyroOptim):
         raise TypeError(f"optim must come from pyro.optim, such as pyro.optim.Adam({{'lr': 1e-3}}), not {optim!r}.")
     if optim is not None and checkpoint is not None:
         raise ValueError("A checkpoint can hold only the default optimiser's state. Leave out optim or checkpoint.")
-    if device is not None and torch.device(device).type != "cpu":
-        raise ValueError(f"device={str(device)!r} is not supported: pyro_dad runs on the CPU. Leave out device.")

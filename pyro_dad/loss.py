@@ -1,31 +1,34 @@
 """Sequential PCE as a Pyro loss."""
 
-import itertools
 import math
-import os
-import weakref
+from collections.abc import Callable
 from typing import Any
 
-import pyro
 import torch
 from pyro.infer import ELBO
 
 from . import team
 from .compatibility import require_compatible
+from .devices import CPU, Device, require_device
 from .errors import ModelError, require_count
+from .methods.offload import Offloaded, twin_of
 from .methods.rollout import Roller
+from .methods.sizes import default_sizes, require_memory
 from .methods.stepwise import Stepwise
 from .methods.whole_history import Enumerate, Estimator, Objective, Pathwise, Score
+from .param_store import register
 from .policy import Policy
 from .process import flushed_denormals
 from .strategy import play
 from .tracing.jumps import find_jumps
+from .tracing.relocation import relocated
 from .tracing.trial import Trial
 
 GRADIENTS = ("auto", "pathwise", "enumerate", "score")
 _STEPS_BEFORE_COMPILING = 50
 _MOST_SKIPPED = 20
 _MOST_TRIALS = 5000
+_GPU_SCALE = 8
 
 
 class SequentialPCE(ELBO):
@@ -51,6 +54,7 @@ class SequentialPCE(ELBO):
         look_ahead: How much the stepwise gradient weighs later trials. 1 is the full gradient and 0 the one-step one.
         overrides: The share of designs that stepwise training replaces at random, as a lab might.
         compile: Whether to compile. By default that happens after 50 steps.
+        device: "cuda" makes the rollouts and their gradient on a GPU, with a larger batch. The policy stays on the CPU.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class SequentialPCE(ELBO):
         look_ahead: float = 1.0,
         overrides: float = 0.0,
         compile: bool | None = None,
+        device: Device = None,
     ) -> None:
         super().__init__()
         if gradient not in GRADIENTS:
@@ -76,7 +81,11 @@ class SequentialPCE(ELBO):
         self._sizes = {name: require_count(name, n, least) for name, (n, least) in given.items() if n is not None}
         self.look_ahead, self.overrides, self.curiosity = look_ahead, overrides, 0.01
         self.leash = 0.0  # see `Roller`
+        self.device = require_device(device)
+        self.scale = 1 if self.device == CPU else _GPU_SCALE  # of the default batch
         self._bound: tuple[Any, Policy, Estimator] | None = None
+        self._trial: Trial
+        self._measure: Callable[[], Objective]
         self._steps = self._skipped = 0
         self.succeeded = False  # whether any step has been finite
 
@@ -90,7 +99,8 @@ class SequentialPCE(ELBO):
             trial = Trial.of(model, self.T)
             require_compatible(policy.space, trial.space)
             policy.gradient, estimator = self._choose(trial, policy)
-            self._bound = model, policy, estimator
+            self._bound, self._trial = (model, policy, estimator), trial
+            self._measure = estimator if self.device == CPU else Offloaded(estimator, policy, self.device)
         return self._bound[2]
 
     def differentiable_loss(self, model: Any, guide: Policy) -> torch.Tensor:
@@ -113,12 +123,12 @@ class SequentialPCE(ELBO):
         team.average([*grads, information])
         if math.isfinite(torch.nn.utils.get_total_norm(grads)) and not information.isnan():
             self._skipped, self.succeeded = max(0, self._skipped - 1), True
-            _register(guide)
+            register(guide)
         else:
             guide.zero_grad()
             self._skipped += 1
             if self._skipped >= _MOST_SKIPPED:
-                self.explain_failure(self.estimator(model, guide).trial, guide)
+                self.explain_failure(self._trial, guide)
         return -float(information)
 
     def _objective(self, model: Any, policy: Policy) -> Objective:
@@ -130,7 +140,7 @@ class SequentialPCE(ELBO):
             estimator.look_ahead, estimator.curiosity = self.look_ahead, self.curiosity
         policy.train()
         try:
-            return estimator()
+            return self._measure()
         finally:
             policy.eval()
 
@@ -145,19 +155,20 @@ class SequentialPCE(ELBO):
             )
         if name == "enumerate" and (randomised or space.finite):
             raise _no_gradient(trial, name, ())
-        sizes = {**_default_sizes(trial, name), **self._sizes}
-        batch, L, draws, moves = (sizes[key] for key in ("batch", "L", "draws", "moves"))
-        _require_memory(trial, name, batch, L)
-        if name == "stepwise":
-            roller = Roller(trial, policy, False, randomised, clip=False, overrides=self.overrides)
-            return name, Stepwise(
-                trial, roller, batch, L, draws, moves, sizes["rivals"], reparameterised=not any(jumps)
-            )
-        plain = name != "posterior-pathwise"
-        roller = Roller(trial, policy, name.endswith("pathwise"), randomised, clip=not plain)
-        if name.endswith("pathwise"):
-            return name, Pathwise(trial, roller, batch, L, draws, 0 if plain else moves)
-        return name, (Score if name == "score" else Enumerate)(trial, roller, batch, L)
+        sizes = default_sizes(trial, name == "stepwise", self.scale)._replace(**self._sizes)
+        require_memory(trial, sizes, name in ("stepwise", "score"), self.device)
+        trial = relocated(trial, self.device)
+        policy = policy if self.device == CPU else twin_of(policy, trial, self.device)
+        batch, L, draws, moves, _ = sizes
+        with self.device:
+            if name == "stepwise":
+                roller = Roller(trial, policy, False, randomised, clip=False, overrides=self.overrides)
+                return name, Stepwise(trial, roller, *sizes, reparameterised=not any(jumps))
+            plain = name != "posterior-pathwise"
+            roller = Roller(trial, policy, name.endswith("pathwise"), randomised, clip=not plain)
+            if name.endswith("pathwise"):
+                return name, Pathwise(trial, roller, batch, L, draws, 0 if plain else moves)
+            return name, (Score if name == "score" else Enumerate)(trial, roller, batch, L)
 
     def explain_failure(self, trial: Trial, policy: Policy) -> None:
         """Raises the `ModelError` that best explains why steps are not finite."""
@@ -183,64 +194,3 @@ def _no_gradient(trial: Trial, name: str, outcomes: tuple[str, ...]) -> ModelErr
         "step, the edge of its support, or code that cannot be traced"
     )
     return ModelError(f"gradient={name!r} cannot differentiate through {why}. Use gradient='auto' or 'score'.")
-
-
-def _default_sizes(trial: Trial, name: str) -> dict[str, int]:
-    """Sizes that keep a step near a twentieth of a second, as far as the model's cost allows."""
-    if trial.looped:
-        return {"batch": max(2, 16 // trial.T), "L": 12, "draws": 6, "moves": 0, "rivals": 2}
-    shrink = 2 ** max(0, round(math.log2(trial.cost * max(1, trial.T / 30) / 4) / 2))
-    batch = max(16, min(128 // shrink, 2 ** int(math.log2(2**23 / (trial.T * len(trial.space.candidates)) + 1))))
-    per_rollout = 4 if trial.targeted else 1
-    if name == "stepwise":
-        return {
-            "batch": batch,
-            "L": max(64, 512 // shrink // per_rollout),
-            "draws": 32 if shrink == 1 else 16,
-            "moves": 16,
-            "rivals": 8,
-        }
-    return {"batch": batch, "L": max(32, 256 // shrink // per_rollout), "draws": 8, "moves": 32}
-
-
-def _require_memory(trial: Trial, name: str, batch: int, L: int) -> None:
-    """Refuses a step that could not fit, going by a low estimate of the numbers that it holds at once."""
-    if not hasattr(os, "sysconf"):
-        return
-    scored = L if name in ("stepwise", "score") else L / trial.T
-    needed = 4 * batch * trial.T * (1000 + 2 * scored + 3 * len(trial.space.candidates))
-    have = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > have:
-        raise ValueError(
-            f"One step with batch={batch:,}, L={L:,} and T={trial.T:,} needs over {needed / 1e9:,.0f} GB of memory, "
-            f"and this machine has {have / 1e9:.0f} GB. Lower one of them."
-        )
-
-
-_numbers = itertools.count()
-_names: weakref.WeakKeyDictionary[Policy, str] = weakref.WeakKeyDictionary()
-
-
-def _register(policy: Policy) -> None:
-    """Shows the policy's weights to SVI, under a name of their own that leaves the store when the policy does."""
-    if policy not in _names:
-        _names[policy] = f"pyro_dad.policy{next(_numbers)}"
-        weakref.finalize(policy, _forget, _names[policy])
-    for name, weight in policy.named_parameters():
-        if weight.grad is not None:
-            pyro.param(f"{_names[policy]}$$${name}", weight)
-
-
-def release(policy: Policy) -> None:
-    """Takes a policy's weights out of the param store."""
-    if policy in _names:
-        _forget(_names[policy])
-    for weight in policy.parameters():
-        weight.grad = None
-        vars(weight).pop("unconstrained", None)
-
-
-def _forget(prefix: str) -> None:
-    store = pyro.get_param_store()
-    for name in [name for name in list(store.keys()) if name.startswith(prefix + "$$$")]:
-        del store[name]

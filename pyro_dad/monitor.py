@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .devices import CPU
 from .methods.bounds import Bounds, Effort
 from .policy import Policy
 from .process import fresh_seed, seeded
@@ -23,9 +24,9 @@ class Monitor:
     `seconds` is about how long one check may take.
     """
 
-    def __init__(self, trial: Trial, policy: Policy, seconds: float) -> None:
+    def __init__(self, trial: Trial, policy: Policy, seconds: float, device: torch.device = CPU) -> None:
         self.trial, self.policy, self._seconds = trial, policy, seconds
-        self._judge, self._seed = Bounds(trial), fresh_seed()
+        self._judge, self._seed = Bounds(trial, device), fresh_seed()
         self._effort = Effort(16 if trial.looped else 2048 if trial.cost < 30 else 256)
         self.best_scores = torch.zeros(0)
         self._best_weights: dict[str, Tensor] = {}
@@ -33,13 +34,14 @@ class Monitor:
     def score(self, strategy: Strategy, joint_only: bool = False) -> Tensor:
         """The bound's value for each held-back rollout."""
         trial = self.trial
-        count = self._seconds / self._effort.seconds(trial, compiled=trial.switch.on)
+        breadth = self._judge.breadth
+        count = breadth * self._seconds / self._effort.seconds(trial, compiled=trial.switch.on)
         with seeded(self._seed):
             truth = trial.prior.sample(
                 max(8, int(count)) if trial.looped else _GROUP * min(128, 1 + int(count / _GROUP))
             )
             trials = play(trial, strategy, truth)
-            groups = torch.arange(len(truth)).split(_GROUP)
+            groups = torch.arange(len(truth)).split(breadth * _GROUP)
             return torch.cat([self._judge(truth[g], trials.rows(g), self._effort, joint_only)[0] for g in groups])
 
     def check(self) -> tuple[float, float]:

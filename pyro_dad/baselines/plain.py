@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..devices import Device
 from ..fitting import fit
 from ..networks import Static
 from ..policy import Policy
@@ -40,7 +41,8 @@ class Fixed(Policy):
         seconds: float | None = None,
         steps: int | None = None,
         seed: int | None = None,
+        device: Device = None,
         progress: bool = True,
     ) -> None:
-        fitted = fit(model, T, seconds=seconds, steps=steps, seed=seed, progress=progress, network=Static())
+        fitted = fit(model, T, seconds=seconds, steps=steps, seed=seed, device=device, progress=progress, network=Static())
         self.__setstate__(vars(fitted))

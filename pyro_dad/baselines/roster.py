@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..compatibility import require_compatible
+from ..devices import Device
 from ..strategy import Strategy
 from ..tracing.trial import Trial
 from .discounting import Badapted, Frye, Kirby
@@ -41,14 +42,14 @@ def roster(baselines: Iterable[str] | Mapping[str, Any] | str) -> dict[str, Any]
     return dict(baselines)
 
 
-def build(trial: Trial, given: Any, progress: bool) -> Strategy:
+def build(trial: Trial, given: Any, device: Device, progress: bool) -> Strategy:
     if isinstance(given, Strategy):
         require_compatible(given.space, trial.space)
         return given
     if not isinstance(given, str):
         return Rule(trial, trial.T, given) if callable(given) else Listed(trial, trial.T, given)
     steps = _FIXED_STEPS if trial.T <= 20 else _LONG_FIXED_STEPS
-    options = {"steps": steps, "progress": progress} if given == "fixed" else {}
+    options = {"steps": steps, "device": device, "progress": progress} if given == "fixed" else {}
     return _NAMED[given](trial, trial.T, **options)
 
 

@@ -15,7 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..devices import CPU, working_on
 from ..errors import ModelError
+from ..tracing.relocation import relocated
 from ..tracing.sites import Trials
 from ..tracing.trial import Trial
 from .particles import Particles
@@ -47,18 +49,24 @@ class Effort(NamedTuple):
 class Bounds:
     """Bounds for one model. With targets θ and nuisance ψ, they use I(θ; h) = I(θ, ψ; h) - I(ψ; h | θ)."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-        self._joint = Particles(trial)
-        self._conditional = Particles(trial, given_targets=True) if trial.targeted else None
+    def __init__(self, trial: Trial, device: torch.device = CPU) -> None:
+        self.trial, self.device, twin = trial, device, relocated(trial, device)
+        self._joint = Particles(twin)
+        self._conditional = Particles(twin, given_targets=True) if trial.targeted else None
+        self.breadth = 1 if device == CPU else 16  # how many times more work it takes at once
 
     @torch.no_grad()
     def __call__(self, truth: Tensor, trials: Trials, effort: Effort, joint_only: bool = False) -> Tensor:
-        """(2, n) lower and upper values, for a group of histories that may share their contrastives."""
-        found = self._bounds(self._joint, truth, trials, effort)
-        if self._conditional and not joint_only:
-            found = found - self._bounds(self._conditional, truth, trials, effort).flip(0)
-        return found
+        """(2, n) lower and upper values, for a group of histories that may share their contrastives.
+
+        The histories and the result are on the CPU, wherever the work is done.
+        """
+        there = truth.to(self.device), Trials(*(field.to(self.device) for field in trials)), effort
+        with working_on(self.device):
+            found = self._bounds(self._joint, *there)
+            if self._conditional and not joint_only:
+                found = found - self._bounds(self._conditional, *there).flip(0)
+        return found.cpu()
 
     def _bounds(self, source: Particles, truth: Tensor, trials: Trials, effort: Effort) -> Tensor:
         n, t = trials.weights.shape
@@ -71,7 +79,7 @@ class Bounds:
         held = max(
             self.trial.prior.size, 16 if proposal else t * self.trial.width // (8 if self.trial.switch.on else 1)
         )
-        most = effort.particles or max(1, _TERMS_AT_ONCE // (n * held))
+        most = effort.particles or max(1, self.breadth * _TERMS_AT_ONCE // (n * held))
         chunk = most if proposal else math.ceil(effort.L / math.ceil(effort.L / most))
         total = torch.full((n,), -math.inf, dtype=torch.float64)
         for done in range(0, effort.L, chunk):
@@ -79,7 +87,8 @@ class Bounds:
             weights = self._log_weights(source, proposal, particles, source.total(particles, trials))
             total = total.logaddexp(weights[:, : effort.L - done].logsumexp(1).double())
         if total.isnan().any() or not own.isfinite().all():
-            self._explain(particles, trials)
+            with CPU:
+                self._explain(particles.cpu(), Trials(*(field.cpu() for field in trials)))
         with_truth = total.logaddexp(self._log_weights(source, proposal, truth[..., None], own)[:, 0].double())
         return own[:, 0] - torch.stack([with_truth - math.log(effort.L + 1), total - math.log(effort.L)])
 

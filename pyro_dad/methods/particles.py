@@ -68,7 +68,7 @@ class Particles:
             trials = Trials(*(field.repeat_interleave(repeats, 1) for field in trials))
             trials = trials._replace(outcomes=self.trial.draw_outcome(truth[:, None], trials.designs, trials.contexts))
         offsets = _NUDGE * torch.eye(size, dtype=truth.dtype) * self.free
-        scores = self.each_eagerly(truth[..., None] + torch.cat([offsets, -offsets], 1), trials)
+        scores = self.each(truth[..., None] + torch.cat([offsets, -offsets], 1), trials)
         slopes = (scores[..., :size] - scores[..., size:]) / (2 * _NUDGE * math.sqrt(repeats))
         return slopes.nan_to_num(0.0, 0.0, 0.0).reshape(n, t, repeats, size)
 

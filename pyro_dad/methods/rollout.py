@@ -1,6 +1,7 @@
 """Differentiable rollouts of a policy in training."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +46,14 @@ class Roller:
         self.trial, self.policy, self.space = trial, policy, policy.space
         self.reparameterised, self.randomised, self.clip, self.overrides = reparameterised, randomised, clip, overrides
         self.leash = 0.0
-        self._step = trial.kernel(self._step_eagerly, trial.sampler, self.space.to_design, self.space.weigh)
+        self._step = self._kernel()
+
+    def randomise(self) -> None:
+        if self.space.free and not self.randomised:
+            self.randomised, self._step = True, self._kernel()
+
+    def _kernel(self) -> Callable[..., tuple[Tensor, Any, Position, tuple[Tensor, ...]]]:
+        return self.trial.kernel(self._step_eagerly, self.trial.sampler, self.space.to_design, self.space.weigh)
 
     def __call__(self, u: Tensor, forced: Tensor | None = None) -> Rollout:
         """One experiment for each row of latents. With `forced` outcomes, `(n, T, size)`, none are drawn."""

@@ -24,6 +24,9 @@ class Stepwise(Estimator):
 
     Finite designs, and continuous ones where the model jumps, have no gradient through the model. There the policy is
     random, and `rivals` of its designs are compared on each trial. `curiosity` weighs a bonus for its entropy.
+
+    The policy also turns random once posteriors are sharp, if a continuous outcome has no pathwise gradient. The score
+    of a precise reading is mostly noise, and the chance that it is censored is all but a step.
     """
 
     def __init__(
@@ -38,13 +41,20 @@ class Stepwise(Estimator):
         reparameterised: bool,
     ) -> None:
         super().__init__(trial, roller, batch, L)
-        self.draws, self.moves = draws, moves
-        self.rivals = rivals if roller.randomised or roller.space.finite else 1
+        self.draws, self.moves, self._rivals_if_random = draws, moves, rivals
+        self.sharp = False  # whether any posterior has been too sharp for the pool
         self.look_ahead, self.curiosity = 1.0, 0.0
         self._one_step = OneStep(trial, sampled=max(2, draws // 2), reparameterised=reparameterised)
+        self._has_atoms = any(not trial.outcomes[name].discrete for name in trial.scored)
         self._own = trial.kernel(self.sources[0].each_eagerly)
 
+    @property
+    def rivals(self) -> int:
+        return self._rivals_if_random if self.roller.randomised or self.roller.space.finite else 1
+
     def __call__(self) -> Objective:
+        if self.sharp and self._has_atoms:
+            self.roller.randomise()
         truth = self.trial.prior.sample(self.batch)
         rollout = self.roller(truth)
         trials, (n, T) = rollout.trials, rollout.candidate.shape
@@ -74,11 +84,15 @@ class Stepwise(Estimator):
             surrogate = surrogate + self.look_ahead * self._later(
                 truth, rollout, chosen[..., 0], gains[..., 0], own_gains[..., 0]
             )
-        return Objective(surrogate.mean(), information[proposed.all(1)].mean())
+        undisturbed = proposed.all(1)
+        return Objective(surrogate.mean(), information.where(undisturbed, 0).sum() / undisturbed.sum())
+
+    def regime(self) -> tuple[bool, ...]:
+        return *super().regime(), self.sharp, bool(self.look_ahead), bool(self.curiosity)
 
     def sharpen(self) -> None:
         """Sharp posteriors give some rollouts wild gradients, and a few moved particles beat many unmoved ones."""
-        self.roller.clip, self.draws = True, min(self.draws, _MOVED_DRAWS)
+        self.sharp, self.roller.clip, self.draws = True, True, min(self.draws, _MOVED_DRAWS)
 
     def _later(self, truth: Tensor, rollout: Rollout, chosen: Tensor, gains: Tensor, own_gains: Tensor) -> Tensor:
         def to_go(rewards: Tensor) -> Tensor:
@@ -128,12 +142,12 @@ class Stepwise(Estimator):
 
     def _spread_out(self, source: Particles, particles: Tensor, trials: Trials, crowding: Tensor) -> Tensor:
         """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest."""
-        if not self.moves or crowding.mean() < _CROWDED_TRIALS:
+        if not (self.moves and self.choose(source, crowding.mean() >= _CROWDED_TRIALS)):
             return particles
-        if not self.roller.clip:
+        if not self.sharp:
             self.sharpen()
             particles = particles[..., torch.linspace(0, particles.shape[2] - 1, self.draws).long()]
-        moves = self.moves if crowding.mean() > 2 * CROWDED else max(1, self.moves // 2)
+        moves = self.moves if self.choose((source, "badly"), crowding.mean() > 2 * CROWDED) else max(1, self.moves // 2)
         T = trials.weights.shape[1]
         worst = crowding.topk(max(1, len(crowding) * 2 // 3)).indices
         earlier = trials.rows(worst // T)._replace(weights=(torch.arange(T) < (worst % T)[:, None]).to(particles.dtype))

@@ -1,6 +1,7 @@
 """Estimators of the sPCE gradient that score whole histories: the paper's three, and the default pathwise one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -35,9 +36,30 @@ class Estimator:
     def __init__(self, trial: Trial, roller: Roller, batch: int, L: int) -> None:
         self.trial, self.roller, self.batch, self.L = trial, roller, batch, L
         self.sources = [Particles(trial), *([Particles(trial, given_targets=True)] if trial.targeted else [])]
+        self._choices: dict[object, bool] = {}
+        self._repeating = False
 
     def __call__(self) -> Objective:
         raise NotImplementedError
+
+    def choose(self, question: object, answer: Tensor) -> bool:
+        """The only way in which a tensor's value may steer a step."""
+        if not self._repeating:
+            self._choices[question] = bool(answer)
+        return self._choices[question]
+
+    @contextmanager
+    def repeating_choices(self) -> Iterator[None]:
+        """Makes the last step's choices again, without reading any tensor, as the capture of a CUDA graph needs."""
+        self._repeating = True
+        try:
+            yield
+        finally:
+            self._repeating = False
+
+    def regime(self) -> tuple[bool, ...]:
+        """The settings that decide which parts of a step run."""
+        return self.trial.switch.on, bool(self.roller.leash)
 
     def pool(self, source: Particles, truth: Tensor) -> Tensor:
         return source.draw(self.L, truth)
@@ -93,7 +115,7 @@ class Pathwise(Estimator):
         scores = torch.cat([scores, source.total_eagerly(truth, trials)], 1)
         index = resample(scores, self.draws)
         draws = torch.where(index[:, None] == self.L, truth, take(pool, index.clamp(max=self.L - 1)))
-        if self.moves and (index == self.L).float().mean() > CROWDED:
+        if self.moves and self.choose(source, (index == self.L).float().mean() > CROWDED):
             draws = source.move(
                 draws, trials, shaped_jumps(draws, self.moves, source.sensitivities(truth[..., 0], trials))
             )

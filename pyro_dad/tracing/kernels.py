@@ -97,7 +97,8 @@ def _prepare(fn: Callable[..., Result], example: list[Tensor], until: float) -> 
     if key not in _compiled and time.monotonic() < until:
         from .compiler import compile_graph  # slow to import
 
-        _compiled[key] = compile_graph(graph, inputs)
+        with torch.device("cpu"):  # the graph names its devices, and the compiler's own tensors belong here
+            _compiled[key] = compile_graph(graph, inputs)
         if len(_compiled) > _MOST_COMPILED:
             _compiled.popitem(last=False)
     run = _compiled.get(key, graph)

@@ -45,7 +45,7 @@ class Prior:
 
     def resample_nuisance(self, u: Tensor) -> Tensor:
         """Keeps the targets, and draws the other latents given them."""
-        return torch.where(self.nuisance, self._standardise(self._draw_nuisance(self.coordinates(u))), u)
+        return torch.where(self.nuisance, self._standardise(self.draw_nuisance(self.coordinates(u))), u)
 
     def log_density(self, u: Tensor, given_targets: bool = False) -> Tensor:
         """The density of u, or of its nuisance entries given its targets."""
@@ -101,7 +101,7 @@ class Prior:
         return trace(draw, example, random=True, obstacle=self._log_density.obstacle)
 
     @cached_property
-    def _draw_nuisance(self) -> Batched:
+    def draw_nuisance(self) -> Batched:
         return self._sampler(self._centre.expand(2, -1), keep=self._targets)
 
     @cached_property

@@ -77,7 +77,7 @@ class Trial:
     def looped(self) -> bool:
         return self._obstacle is not None
 
-    @property
+    @cached_property
     def targeted(self) -> bool:
         return bool(self.prior.nuisance.any())
 
@@ -90,6 +90,11 @@ class Trial:
     def width(self) -> int:
         """The most numbers that one likelihood term holds in a single tensor."""
         return len(self.per_trial_values) * max(self.density.sizes())
+
+    def trace_for_methods(self) -> None:
+        """Traces now all that training and the bounds would otherwise trace on first use."""
+        _ = self.space, self.sampler, self.cost, self.width, self.scored and self._scored_density
+        _ = self.targeted and self.prior.draw_nuisance
 
     def kernel(self, fn: Callable[..., Result], *uses: Batched | None) -> Callable[..., Result]:
         """`fn`, compiled whenever `switch` is on, if the traced functions that it `uses` allow that."""
@@ -141,7 +146,8 @@ class Trial:
 
     def outcome_values(self) -> Tensor:
         """Every outcome of a trial, if all its sites are finite. Those that a trial rules out have no likelihood."""
-        return self._list(self.outcomes)
+        with torch.device("cpu"):
+            return self._list(self.outcomes).to(self.prior.nuisance.device)
 
     def _list(self, layout: Layout) -> Tensor:
         survey = self.survey
