@@ -54,6 +54,7 @@ def entropy(p):
 
 def greedy(yes, T, rollouts=8000, once=False):
     """Total information and its standard error. `yes` is P(y = 1) for each equally likely latent and each design."""
+    torch.manual_seed(0)
     both, totals = torch.cat([yes, entropy(yes)], 1), []
     for _ in range(rollouts // 500):
         belief, total = torch.full((500, len(yes)), 1 / len(yes)), torch.zeros(500)
@@ -80,4 +81,4 @@ def greedy_item_bank(T):
 
 
 def greedy_periodic(T):
-    return greedy(excited(torch.linspace(0, 200, 801), quantiles(FREQUENCY, 3000)[:, None]), T, rollouts=2000)
+    return greedy(excited(torch.linspace(0, 200, 801), quantiles(FREQUENCY, 3000)[:, None]), T, rollouts=6000)

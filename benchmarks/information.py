@@ -4,6 +4,7 @@ python benchmarks/information.py CASE [CASE ...] [--seeds 0 1 2] [--seconds S] [
 """
 
 import argparse
+import functools
 import pathlib
 import resource
 import sys
@@ -13,7 +14,10 @@ import exact_greedy
 import torch
 
 import pyro_dad as dad
+from pyro_dad.evaluation import simulate
+from pyro_dad.methods.particles import Particles
 from pyro_dad.strategy import Strategy
+from pyro_dad.tracing.trial import Trial
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import looking_ahead
@@ -37,7 +41,8 @@ def beside(name, rollouts=None):
 
 
 def exact(greedy):
-    return lambda model, policy: "exact greedy {:.3f} ± {:.3f}".format(*greedy(policy.T))
+    once = functools.cache(greedy)
+    return lambda model, policy: "exact greedy {:.3f} ± {:.3f}".format(*once(policy.T))
 
 
 def figure_four(model, policy):
@@ -98,25 +103,47 @@ def disturbance(model, policy):
     return "; ".join(lines)
 
 
-def tight(model, policy):
-    return dad.evaluate(model, policy, seed=100, progress=False)
+@functools.cache
+def divergences(model, policy, rollouts=1024):
+    """Each rollout's divergence of posterior from prior, on a grid over two latents. None stands for greedy."""
+    trial = Trial(model, 10)
+    truth, trials = next(simulate(trial, policy or dad.baselines.Greedy(trial, 10), rollouts, seed=100))
+    source, axis, trial.switch.on = Particles(trial), torch.linspace(-5, 5, 320), True
+    grid = torch.cartesian_prod(axis, axis).T[None].contiguous()
+    prior = source.log_prior(grid).log_softmax(1)
+    found = []
+    for rows in torch.arange(len(truth)).split(16):
+        posterior = (source.total(grid, trials.rows(rows)) + prior).log_softmax(1).clamp(min=-80)
+        found.append((posterior.exp() * (posterior - prior)).sum(1))
+    return torch.cat(found)
+
+
+def share_of_greedy(model, policy):
+    """Both meet the same latents, and the divergence has far less noise than a bound, so the ratio is precise."""
+    ours, greedy = divergences(model, policy), divergences(model, None)
+    error = (ours - greedy).std() / len(ours) ** 0.5 / greedy.mean()
+    return f"by quadrature {ours.mean():.3f}, greedy {greedy.mean():.3f}: {ours.mean() / greedy.mean():.1%} ± {error:.1%}"
+
+
+def tight(rollouts=None):
+    return lambda model, policy: dad.evaluate(model, policy, rollouts=rollouts, seed=100, progress=False)
 
 
 models = dad.models
 CASES = {  # model, T, seconds, measures
-    "location": (models.location_finding(), 30, 120, [paper_bounds(500_000, 512), tight]),
-    "location-long": (models.location_finding(), 30, 600, [tight]),
+    "location": (models.location_finding(), 30, 120, [paper_bounds(500_000, 512), tight()]),
+    "location-long": (models.location_finding(), 30, 600, [tight()]),
     "discounting": (models.discounting(), 20, 120, [paper_bounds(50_000, 8192), disturbance]),
     "discounting-normal": (models.discounting("normal"), 20, 120, [paper_bounds(50_000, 8192)]),
     "death": (models.death_process(), 4, 60, [death_by_quadrature]),
     "figure-4": (models.location_finding(1, 1), 2, 60, [figure_four]),
-    "psychometric": (exact_greedy.psychometric, 30, 90, [tight, exact(exact_greedy.greedy_psychometric)]),
-    "item-bank": (exact_greedy.item_bank, 15, 90, [tight, exact(exact_greedy.greedy_item_bank)]),
-    "periodic": (exact_greedy.periodic, 30, 180, [tight, exact(exact_greedy.greedy_periodic)]),
+    "psychometric": (exact_greedy.psychometric, 30, 90, [tight(), exact(exact_greedy.greedy_psychometric)]),
+    "item-bank": (exact_greedy.item_bank, 15, 90, [tight(), exact(exact_greedy.greedy_item_bank)]),
+    "periodic": (exact_greedy.periodic, 30, 180, [tight(8192), exact(exact_greedy.greedy_periodic)]),
     "sampling-times": (sampling_times.model, 5, 60, [beside("fixed", 16384)]),
-    "pharmacokinetics": (models.pharmacokinetics(), 10, 120, [tight]),
-    "prey": (models.prey(), 10, 120, [tight, beside("greedy")]),
-    "ces": (models.ces(), 10, 600, [tight]),
+    "pharmacokinetics": (models.pharmacokinetics(), 10, 120, [tight()]),
+    "prey": (models.prey(), 10, 120, [tight(), share_of_greedy]),
+    "ces": (models.ces(), 10, 600, [tight(2560)]),
 }
 
 if __name__ == "__main__":

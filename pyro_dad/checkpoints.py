@@ -2,9 +2,10 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import team
 from .budget import Budget
@@ -14,6 +15,14 @@ from .monitor import Monitor
 from .optim import Soap
 from .schedule import Schedule
 from .storage import group_of, load, load_extra, save
+
+
+def saved_network(path: str | os.PathLike[str] | None, model: Any) -> nn.Module | None:
+    """A network like a checkpoint's own. A fit that carries on keeps it, whatever its new budget would have chosen."""
+    if path is None or not team.agree(os.path.exists(path)) or "streams" not in load_extra(path)[0]:
+        return None
+    network = load(path, model).network
+    return type(network)(**network.settings())
 
 
 @dataclass

@@ -14,7 +14,7 @@ from . import team
 from .advice import advise
 from .belief import belief_policy
 from .budget import Budget
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, saved_network
 from .devices import Device
 from .loss import SequentialPCE
 from .monitor import Monitor, clearly_above, summarise
@@ -63,7 +63,7 @@ def fit(
     _require_options(optim, checkpoint)
     with seeded(seed), flushed_denormals():
         trial = Trial.of(model, T)
-        plan = make_plan(trial, budget, loss, network)
+        plan = make_plan(trial, budget, loss, saved_network(checkpoint, trial) if network is None else network)
         with seeded(team.agree(fresh_seed())):
             policy = Policy(trial, T, plan.network)
             monitor = Monitor(trial, policy, plan.check_seconds, loss.device)

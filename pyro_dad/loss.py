@@ -20,7 +20,7 @@ from .param_store import register
 from .policy import Policy
 from .process import flushed_denormals
 from .strategy import play
-from .tracing.jumps import find_jumps
+from .tracing.jumps import find_jumps, is_smooth
 from .tracing.relocation import relocated
 from .tracing.trial import Trial
 
@@ -103,6 +103,11 @@ class SequentialPCE(ELBO):
             self._measure = estimator if self.device == CPU else Offloaded(estimator, policy, self.device)
         return self._bound[2]
 
+    @property
+    def sharp(self) -> bool:
+        """Whether stepwise training has met posteriors too sharp for its pool."""
+        return self._bound is not None and isinstance(self._bound[2], Stepwise) and self._bound[2].sharp
+
     def differentiable_loss(self, model: Any, guide: Policy) -> torch.Tensor:
         """The loss for one batch, as a tensor whose gradient is the estimator's."""
         surrogate, information = self._objective(model, guide)
@@ -147,7 +152,7 @@ class SequentialPCE(ELBO):
     def _choose(self, trial: Trial, policy: Policy) -> tuple[str, Estimator]:
         jumps, space = find_jumps(trial), policy.space
         randomised = jumps.design and space.free > 0
-        smooth = not (trial.scored or space.finite or jumps.design or jumps.outcome)
+        smooth = is_smooth(trial, jumps)
         name = self.gradient if self.gradient != "auto" else "posterior-pathwise" if smooth else "stepwise"
         if name == "pathwise" and not smooth:
             raise _no_gradient(

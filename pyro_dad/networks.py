@@ -104,10 +104,14 @@ class Recurrent(DesignNetwork):
     Args:
         width: The length of the hidden state.
         slots: The number of remembered designs.
+        handover: Whether the two halves of the state trade places shortly before half-way, through a gate that training
+            may close. What the network has learned about homing in on one thing then serves again for a second. Without
+            it, a second phase appears only by chance, and no gradient can move the trial at which it begins.
     """
 
-    def __init__(self, width: int = 64, slots: int = 4) -> None:
+    def __init__(self, width: int = 64, slots: int = 4, handover: bool = False) -> None:
         super().__init__()
+        self.handover = bool(handover)
         self.width, self.slots = require_count("width", width), require_count("slots", slots)
 
     def build(self, sizes: Sizes) -> None:
@@ -121,6 +125,10 @@ class Recurrent(DesignNetwork):
         self.emit = nn.Linear(width, slots + 2 + 2 * self.size)
         with torch.no_grad():
             self.emit.weight.mul_(0.1)
+            if self.handover:  # it starts out working from the first slot, with the second half of them spare
+                self.handover_gate, self._handover_at = nn.Parameter(torch.tensor(0.5)), int(0.45 * sizes.T)
+                self.emit.bias[0] += 3
+                self.store.bias[(slots + 1) // 2 :] -= 3
 
     def start(self, n: int) -> tuple[Tensor, Tensor, Tensor]:
         zeros = self.clock.new_zeros
@@ -142,10 +150,14 @@ class Recurrent(DesignNetwork):
         seen = silu(self.read(seen) + _row(self.clock, t))
         gate, fresh = self.cell(torch.cat([seen, hidden], 1)).chunk(2, 1)
         hidden = hidden + gate.sigmoid() * (fresh.tanh() - hidden)
-        return hidden, memory + (2 * self.store(hidden)).sigmoid()[..., None] * gap, x
+        memory = memory + (2 * self.store(hidden)).sigmoid()[..., None] * gap
+        if self.handover:
+            share = (6 * self.handover_gate).sigmoid() * (t == self._handover_at)
+            hidden, memory = (part.lerp(part.roll(part.shape[1] // 2, 1), share) for part in (hidden, memory))
+        return hidden, memory, x
 
     def settings(self) -> dict[str, Any]:
-        return {"width": self.width, "slots": self.slots}
+        return {"width": self.width, "slots": self.slots, **({"handover": True} if self.handover else {})}
 
 
 class Static(DesignNetwork):

@@ -7,13 +7,18 @@ from torch import nn
 
 from . import team
 from .budget import Budget
+from .devices import CPU
 from .loss import SequentialPCE
+from .methods.sizes import step_seconds
 from .networks import Recurrent, Static
+from .schedule import SHORT
+from .tracing.jumps import find_jumps, is_smooth
 from .tracing.kernels import is_warm
 from .tracing.trial import Trial
 
 _WORTH_COMPILING = 35.0  # seconds. With an empty cache compilation takes about 25, and then halves each step.
-_WORTH_WIDENING = 5000  # steps
+_WORTH_WIDENING = 6000  # steps, past which a larger batch and network gain more than further steps do
+_LONG = 12  # trials
 _OVERRIDES = 0.03
 
 
@@ -28,23 +33,35 @@ class Plan(NamedTuple):
 
 def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Module | None) -> Plan:
     """Also gives `budget` its default steps, and sets `loss` up. With a budget in steps, no clock has a say."""
-    step_seconds = 0.3 if trial.looped else (0.012 + 0.002 * trial.T) * max(1.0, trial.cost / 8) ** 0.3
+    each = step_seconds(trial)
     if not (budget.seconds or budget.steps):
-        long = trial.T > 12 and not trial.looped  # a long experiment repays compilation, and needs more steps
-        budget.steps = round(min(150, trial.T**2 / 6) / step_seconds) if long else 120 if trial.looped else 320
-    seconds = min(budget.seconds or math.inf, (budget.steps or math.inf) * step_seconds)
+        long = trial.T > _LONG and not trial.looped  # a long experiment repays compilation, and needs more steps
+        budget.steps = round(min(150, trial.T**2 / 6) / each) if long else 120 if trial.looped else 320
+    seconds = min(budget.seconds or math.inf, (budget.steps or math.inf) * each)
+    steps = seconds / each
 
     # A short fit uses what earlier ones compiled, but waits for nothing new.
-    compiles = min(budget.seconds or math.inf, 2 * (budget.steps or math.inf) * step_seconds) >= _WORTH_COMPILING
+    compiles = min(budget.seconds or math.inf, 2 * (budget.steps or math.inf) * each) >= _WORTH_COMPILING
     loss.compile = compiles or (budget.steps is None and seconds >= 5 and team.agree(is_warm()))
     trial.switch.on = loss.compile
     trial.switch.until = budget.moment(0.7) if compiles else 0
-    loss.overrides = _OVERRIDES if trial.T > 4 else 0.0
+    loss.overrides = _OVERRIDES if trial.T > SHORT else 0.0
+    if steps >= _WORTH_WIDENING:
+        loss.scale = max(loss.scale, 2)
+    if network is None:
+        width = 192 if loss.device != CPU else 96 if loss.scale > 1 else 64
+        network = Recurrent(width, handover=trial.T > _LONG and is_smooth(trial, find_jumps(trial)))
+
     checks = int(min(12, max(1, seconds**0.5)))
-    steps = seconds / step_seconds
-    network = Recurrent(64 if steps < _WORTH_WIDENING else 96) if network is None else network
-    rate = min(0.012, 0.72 / network.width) if isinstance(network, Recurrent) else 5e-3
-    rate = 0.03 if isinstance(network, Static) else rate * min(1.0, 1700 / steps) ** 0.3
     warm_up = min(0.2, max(0.03, 50 / steps))
     check_seconds = min(2.0, max(0.04 * seconds / checks, min(0.3, 0.03 * (budget.seconds or math.inf))))
-    return Plan(network, rate, warm_up, checks, check_seconds, thorough=seconds >= 12)
+    return Plan(network, _rate(network, steps, loss.scale), warm_up, checks, check_seconds, thorough=seconds >= 12)
+
+
+def _rate(network: nn.Module, steps: float, scale: int) -> float:
+    if isinstance(network, Static):
+        return 0.03
+    rate = 5e-3
+    if isinstance(network, Recurrent):
+        rate = min(0.012, 0.72 / network.width) * (0.7 * min(scale, 2) ** 0.5 if network.handover else 1)
+    return rate * min(1.0, 1700 / steps) ** 0.3

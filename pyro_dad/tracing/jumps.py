@@ -26,6 +26,11 @@ class Jumps(NamedTuple):
     outcome: bool  # it jumps with a reparameterised outcome
 
 
+def is_smooth(trial: Trial, jumps: Jumps) -> bool:
+    """Whether a gradient can flow through every design and outcome."""
+    return not (trial.scored or trial.space.finite or any(jumps))
+
+
 @torch.no_grad()
 def find_jumps(trial: Trial) -> Jumps:
     """A model that could not be traced is taken to jump everywhere."""
