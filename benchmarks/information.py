@@ -122,7 +122,9 @@ def share_of_greedy(model, policy):
     """Both meet the same latents, and the divergence has far less noise than a bound, so the ratio is precise."""
     ours, greedy = divergences(model, policy), divergences(model, None)
     error = (ours - greedy).std() / len(ours) ** 0.5 / greedy.mean()
-    return f"by quadrature {ours.mean():.3f}, greedy {greedy.mean():.3f}: {ours.mean() / greedy.mean():.1%} ± {error:.1%}"
+    return (
+        f"by quadrature {ours.mean():.3f}, greedy {greedy.mean():.3f}: {ours.mean() / greedy.mean():.1%} ± {error:.1%}"
+    )
 
 
 def tight(rollouts=None):

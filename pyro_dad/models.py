@@ -69,7 +69,7 @@ def death_process() -> Experiment:
 
 
 class _WideSigmoid(torch.distributions.SigmoidTransform):
-    """Gives float64 values, as float32 is too coarse near 1, while the far costlier arithmetic on logits stays float32."""
+    """Gives float64 values, as float32 is too coarse near 1, while the costly arithmetic on logits stays float32."""
 
     def _call(self, x: torch.Tensor) -> torch.Tensor:
         return x.double().sigmoid()

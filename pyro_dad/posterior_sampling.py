@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .methods.modes import misfits, search_again
 from .methods.particles import Particles, log_mean_exp, population_jumps, resample, take
 from .methods.proposal import Mixture
 from .tracing.sites import Trials
@@ -90,10 +91,18 @@ def _anneal(source: Particles, trials: Trials, count: int) -> tuple[Draws, Tenso
     if not alive.any():
         return Draws(source.draw(count), -math.inf, 0.0), cloud.particles
     particles, share = cloud.particles[alive], evidence[alive].softmax(0)
-    pooled = particles.transpose(0, 1).reshape(1, size, -1)
+    pooled = _pooled(particles)
     chosen = _choose(pooled, share.log().repeat_interleave(each)[None], count)
     ess = min(_agreement(particles, share), pooled.shape[2], count)
+    if not source.trial.looped and (lost := misfits(source, cloud.particles, copies)).all():
+        again = search_again(source, cloud.particles, copies, lost, lambda rows: source.draw(each, n=n), moves)
+        if not again.equal(cloud.particles):  # the populations agreed only on the wrong mode
+            ess, pooled = 1.0, _pooled(again)
     return Draws(chosen, float(log_mean_exp(evidence)), ess), pooled
+
+
+def _pooled(populations: Tensor) -> Tensor:
+    return populations.transpose(0, 1).flatten(1)[None]
 
 
 def _agreement(particles: Tensor, share: Tensor) -> float:

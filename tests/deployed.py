@@ -100,7 +100,7 @@ NETWORKS = [
     name
     for name in dad.networks.__all__
     if name != "DesignNetwork" and issubclass(getattr(dad.networks, name), dad.networks.DesignNetwork)
-]
+] + ["Handover"]
 
 
 @functools.cache
@@ -111,10 +111,11 @@ def traced(model):
 @functools.cache
 def policy_for(model, network="Recurrent"):
     """An untrained policy. Its weights are shaken, so that none keeps a value that a fresh policy would share."""
+    made = {"Gru": Gru, "Handover": lambda: dad.networks.Recurrent(handover=True)}
     with seeded(1), torch.no_grad():
         if network == "Belief":
             return belief_policy(traced(model))
-        policy = dad.Policy(traced(model), T, Gru() if network == "Gru" else getattr(dad.networks, network)())
+        policy = dad.Policy(traced(model), T, made.get(network, getattr(dad.networks, network, None))())
         for weight in policy.parameters():
             weight += 0.03 * torch.randn_like(weight)
     return policy

@@ -7,6 +7,8 @@ import torch
 from known import Listed, assert_brackets, linear_gaussian, linear_information, logistic
 
 import pyro_dad as dad
+from pyro_dad.flattening import flatten
+from pyro_dad.methods.modes import misfits, search_again
 from pyro_dad.methods.particles import Particles, resample
 from pyro_dad.strategy import play
 from pyro_dad.tracing.trial import Trial
@@ -119,3 +121,24 @@ def test_bad_options_are_refused(options, policy):
 @pytest.fixture(scope="module")
 def policy():
     return dad.Policy(logistic, 2)
+
+
+def test_a_mode_that_tempering_loses_is_found_again():
+    """The wide basin wins until the likelihood is nearly at full strength, but misses the reading by 10 sd."""
+
+    @dad.experiment(design="x", outcome="y")
+    def trap():
+        theta = pyro.sample("theta", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+        pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(torch.where(theta[0] > 1, 20 * (theta - 1.5).norm(), 0.1), 0.01))
+
+    history = dad.History({"x": torch.zeros(1)}, {"y": torch.zeros(1)})
+    trial = Trial(trap, 1)
+    trials = flatten(history, trial.space)[0].rows(torch.zeros(4, dtype=torch.int64))
+    source = Particles(trial)
+    lost = source.absorb(source.draw(256, n=4), trials).particles
+    assert misfits(source, lost, trials).all()
+    found = search_again(source, lost, trials, torch.arange(4) == 1, lambda rows: source.draw(256, n=4), 8)
+    assert misfits(source, found, trials).tolist() == [True, False, True, True]
+    # Against a perfect fit everywhere, the narrow mode has e^-26 of the evidence, and the wide one e^-50.
+    assert (dad.posterior(trap, history, seed=0).samples["theta"] - 1.5).abs().max() < 0.01

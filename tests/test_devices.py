@@ -117,7 +117,7 @@ def test_a_failed_capture_only_costs_speed(gpu):
 def test_a_model_in_a_plain_loop_is_refused(gpu):
     trial = Trial(MODELS["branching"], 2)
     policy = dad.Policy(trial, 2)
-    with gpu(), pytest.raises(dad.ModelError, match="'y' cannot run on .* leave out device"):
+    with gpu(), pytest.raises(dad.ModelError, match=r"'y' cannot run on .* leave out device"):
         dad.evaluate(trial, policy, device="cuda")
 
 

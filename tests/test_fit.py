@@ -270,3 +270,24 @@ def test_two_processes_end_with_the_same_weights_from_different_rollouts(tmp_pat
     assert first[0][1].equal(second[0][1]), "the weights must stay in step during training"
     assert all(value.equal(second[1][name]) for name, value in first[1].items())
     assert first[2] == second[2]
+
+
+def test_a_checkpoint_keeps_its_network_under_a_larger_budget(trial, tmp_path, monkeypatch):
+    path = tmp_path / "fit.safetensors"
+    fit(trial, 3, 2, checkpoint=path)
+    monkeypatch.setattr("pyro_dad.plan._WORTH_WIDENING", 3)
+    resumed = fit(trial, 3, 4, checkpoint=path)
+    assert (resumed.network.width, resumed.curve[-1].step) == (64, 4)
+    assert fit(trial, 3, 4).network.width == 96
+
+
+def test_a_precise_censored_reading_is_kept_within_its_range():
+    """A larger gain sharpens the reading until it is censored, as nine in ten are at the start, for under 2 nats."""
+
+    @dad.experiment(design="gain", outcome="y")
+    def meter():
+        theta, gain = pyro.sample("theta", dist.Normal(0.0, 1.0)), pyro.sample("gain", dist.LogNormal(2.0, 2.0))
+        pyro.sample("y", dad.distributions.Censored(dist.Normal(gain * theta, 0.001), low=-1.0, high=1.0))
+
+    policy = fit(meter, 2, 150, network=dad.networks.Recurrent(16))
+    assert dad.evaluate(meter, policy, rollouts=128, seed=0).lower > 6

@@ -44,5 +44,7 @@ class Fixed(Policy):
         device: Device = None,
         progress: bool = True,
     ) -> None:
-        fitted = fit(model, T, seconds=seconds, steps=steps, seed=seed, device=device, progress=progress, network=Static())
+        fitted = fit(
+            model, T, seconds=seconds, steps=steps, seed=seed, device=device, progress=progress, network=Static()
+        )
         self.__setstate__(vars(fitted))

@@ -20,6 +20,7 @@ from ..errors import ModelError
 from ..tracing.relocation import relocated
 from ..tracing.sites import Trials
 from ..tracing.trial import Trial
+from .modes import misfits, search_again
 from .particles import Particles
 from .proposal import Mixture
 
@@ -73,8 +74,7 @@ class Bounds:
         own = source.total_eagerly(truth[..., None], trials)
         proposal = None
         if effort.particles:
-            cloud = source.absorb(source.draw(effort.particles, truth, n), trials, moves=effort.moves)
-            proposal = Mixture(cloud.particles[:, source.free])
+            proposal = Mixture(self._posterior(source, truth, trials, effort)[:, source.free])
         # Compiled kernels fuse the trial axis away, so they can take far more contrastives at a time.
         held = max(
             self.trial.prior.size, 16 if proposal else t * self.trial.width // (8 if self.trial.switch.on else 1)
@@ -91,6 +91,15 @@ class Bounds:
                 self._explain(particles.cpu(), Trials(*(field.cpu() for field in trials)))
         with_truth = total.logaddexp(self._log_weights(source, proposal, truth[..., None], own)[:, 0].double())
         return own[:, 0] - torch.stack([with_truth - math.log(effort.L + 1), total - math.log(effort.L)])
+
+    @staticmethod
+    def _posterior(source: Particles, truth: Tensor, trials: Trials, effort: Effort) -> Tensor:
+        def start(rows: Tensor) -> Tensor:
+            return source.draw(effort.particles, truth[rows], len(rows))
+
+        particles = source.absorb(start(torch.arange(len(truth))), trials, moves=effort.moves).particles
+        lost = misfits(source, particles, trials)
+        return search_again(source, particles, trials, lost, start, effort.moves) if lost.any() else particles
 
     @staticmethod
     def _contrastives(source: Particles, proposal: Mixture | None, truth: Tensor, count: int) -> Tensor:

@@ -80,7 +80,7 @@ class Offloaded:
         trained = [weight for weight in weights if weight.requires_grad]
         surrogate, information = self.estimator()
         grads = torch.autograd.grad(surrogate, trained, allow_unused=True) if surrogate.requires_grad else ()
-        found = [*grads] or [None] * len(trained)
+        found: list[Tensor | None] = [*grads] if grads else [None for _ in trained]
         self._used = [grad is not None for grad in found]
         parts = [torch.zeros_like(weight) if grad is None else grad for weight, grad in zip(trained, found)]
         return torch.cat([part.flatten().float() for part in (*parts, information)])
