@@ -43,7 +43,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as lab:
         path = Path(folder) / "policy.onnx"
         for name, T in CASES.items():
-            policy, start = dad.Policy(getattr(dad.models, name)(), T), time.perf_counter()
+            policy, start = dad.fit(getattr(dad.models, name)(), T, steps=1, progress=False), time.perf_counter()
             policy.export(path)
             seconds, times = time.perf_counter() - start, lab.apply(trial_times, (path, runs))
             figures = np.median(times), np.percentile(times, 99), np.median(times[:, 0])

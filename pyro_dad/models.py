@@ -68,16 +68,6 @@ def death_process() -> Experiment:
     return model
 
 
-class _WideSigmoid(torch.distributions.SigmoidTransform):
-    """Gives float64 values, as float32 is too coarse near 1, while the costly arithmetic on logits stays float32."""
-
-    def _call(self, x: torch.Tensor) -> torch.Tensor:
-        return x.double().sigmoid()
-
-    def _inverse(self, y: torch.Tensor) -> torch.Tensor:
-        return y.double().logit(1e-300).to(torch.get_default_dtype())
-
-
 def ces() -> Experiment:
     """Constant elasticity of substitution: rate one basket of three goods against another, on a slider from 0 to 1.
 
@@ -94,8 +84,8 @@ def ces() -> Experiment:
         baskets = pyro.sample("baskets", Uniform(torch.zeros(2, 3), 100.0).to_event(2))
         utility = ((alpha * (rho * baskets.clamp(min=1e-6).log()).exp()).sum(-1).log() / rho).exp()
         distance = ((baskets[0] - baskets[1]).square().sum() + 1e-20).sqrt()
-        preference = Normal(u * (utility[0] - utility[1]), 0.005 * u * (1 + distance))
-        rating = pyro.distributions.TransformedDistribution(preference, _WideSigmoid())
+        preference = Normal((u * (utility[0] - utility[1])).double(), (0.005 * u * (1 + distance)).double())
+        rating = pyro.distributions.TransformedDistribution(preference, torch.distributions.SigmoidTransform())
         pyro.sample("y", Censored(rating, low=edge, high=1 - edge))
 
     return model

@@ -124,13 +124,14 @@ def policy():
 
 
 def test_a_mode_that_tempering_loses_is_found_again():
-    """The wide basin wins until the likelihood is nearly at full strength, but misses the reading by 10 sd."""
+    """The wider basin wins while the likelihood is weak, but even its best point misses the reading by 50 sd."""
 
     @dad.experiment(design="x", outcome="y")
     def trap():
         theta = pyro.sample("theta", dist.Normal(torch.zeros(3), 1.0).to_event(1))
         pyro.sample("x", dist.Normal(0.0, 1.0))
-        pyro.sample("y", dist.Normal(torch.where(theta[0] > 1, 20 * (theta - 1.5).norm(), 0.1), 0.01))
+        reading = torch.minimum(20 * (theta - 1.5).norm(), 0.5 + 2 * (theta + 1).norm())
+        pyro.sample("y", dist.Normal(reading, 0.01))
 
     history = dad.History({"x": torch.zeros(1)}, {"y": torch.zeros(1)})
     trial = Trial(trap, 1)
@@ -140,5 +141,4 @@ def test_a_mode_that_tempering_loses_is_found_again():
     assert misfits(source, lost, trials).all()
     found = search_again(source, lost, trials, torch.arange(4) == 1, lambda rows: source.draw(256, n=4), 8)
     assert misfits(source, found, trials).tolist() == [True, False, True, True]
-    # Against a perfect fit everywhere, the narrow mode has e^-26 of the evidence, and the wide one e^-50.
     assert (dad.posterior(trap, history, seed=0).samples["theta"] - 1.5).abs().max() < 0.01
