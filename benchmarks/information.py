@@ -145,7 +145,7 @@ CASES = {  # model, T, seconds, measures
     "sampling-times": (sampling_times.model, 5, 60, [beside("fixed", 16384)]),
     "pharmacokinetics": (models.pharmacokinetics(), 10, 120, [tight()]),
     "prey": (models.prey(), 10, 120, [tight(), share_of_greedy]),
-    "ces": (models.ces(), 10, 600, [tight(2560)]),
+    "ces": (models.ces(), 10, 600, [tight(3072)]),
 }
 
 if __name__ == "__main__":
