@@ -141,7 +141,7 @@ CASES = {  # model, T, seconds, measures
     "figure-4": (models.location_finding(1, 1), 2, 60, [figure_four]),
     "psychometric": (exact_greedy.psychometric, 30, 90, [tight(), exact(exact_greedy.greedy_psychometric)]),
     "item-bank": (exact_greedy.item_bank, 15, 90, [tight(), exact(exact_greedy.greedy_item_bank)]),
-    "periodic": (exact_greedy.periodic, 30, 180, [tight(8192), exact(exact_greedy.greedy_periodic)]),
+    "periodic": (exact_greedy.periodic, 30, 180, [tight(), exact(exact_greedy.greedy_periodic)]),
     "sampling-times": (sampling_times.model, 5, 60, [beside("fixed", 16384)]),
     "pharmacokinetics": (models.pharmacokinetics(), 10, 120, [tight()]),
     "prey": (models.prey(), 10, 120, [tight(), share_of_greedy]),

@@ -2,8 +2,8 @@
 
     python benchmarks/scaling.py [NAME ...]
 
-Each row runs in a process of its own, so that its peak memory is its own. The jobs are short and of a fixed size (20
-steps, 64 rollouts), so they mostly run uncompiled: read the table for growth, not for the best speed.
+Each row runs in a process of its own, so that its peak memory is its own. The jobs are short and of a fixed size (10
+steps, 16 rollouts, and the Random baseline), so they mostly run uncompiled: read the table for growth, not for speed.
 """
 
 import resource
@@ -52,9 +52,9 @@ def measure(label):
     warnings.simplefilter("ignore", dad.DesignWarning)
     name, arguments, T = ROWS[label]
     model, quiet = getattr(dad.models, name, bank)(*arguments), {"seed": 0, "progress": False}
-    policy, fitting = timed(lambda: dad.fit(model, T, steps=20, **quiet))
-    _, evaluating = timed(lambda: dad.evaluate(model, policy, rollouts=64, **quiet))
-    found, comparing = timed(lambda: dad.compare(model, policy, ["random", "greedy"], rollouts=8, **quiet))
+    policy, fitting = timed(lambda: dad.fit(model, T, steps=10, **quiet))
+    _, evaluating = timed(lambda: dad.evaluate(model, policy, rollouts=16, **quiet))
+    found, comparing = timed(lambda: dad.compare(model, policy, ["random"], rollouts=16, **quiet))
     history = found.history()
     _, inferring = timed(lambda: dad.posterior(model, history, seed=0))
     run = dad.Run(policy)

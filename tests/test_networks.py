@@ -62,3 +62,16 @@ def test_a_network_that_breaks_the_protocol_is_refused(location):
         dad.Policy(location, 6, torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="SumPool"):
         dad.Policy(location, 6, SumPool)
+
+
+def test_the_handover_trades_the_halves_of_the_state_on_one_trial():
+    plain, handing = dad.networks.Recurrent(8), dad.networks.Recurrent(8, handover=True)
+    for network in (plain, handing):
+        network.build(dad.networks.Sizes(design=2, outcome=1, T=20))
+    handing.handover_gate.data.fill_(10.0)
+    plain.load_state_dict(handing.state_dict(), strict=False)
+    given = tuple(torch.randn_like(part) for part in plain.start(3)), torch.randn(3, 2), torch.randn(3, 1)
+    for t in torch.arange(20):
+        (hidden, memory, _), found = plain.update(*given, t), handing.update(*given, t)
+        expected = (hidden.roll(4, 1), memory.roll(2, 1)) if t == 9 else (hidden, memory)
+        torch.testing.assert_close(found[:2], expected)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..compatibility import require_compatible
 from ..devices import Device
+from ..networks import Belief
 from ..strategy import Strategy
 from ..tracing.trial import Trial
 from .discounting import Badapted, Frye, Kirby
@@ -61,4 +62,6 @@ def affordable_rollouts(trial: Trial, strategy: Strategy, most: int) -> int:
         return min(most, 8 if trial.looped else 64 * min(4, max(1, round(6e9 / (64 * strategy.terms * trial.cost)))))
     if isinstance(strategy, Variational):
         return min(most, 8 if trial.looped else 256)
+    if isinstance(getattr(strategy, "network", None), Belief):
+        return min(most, 8192)
     return min(most, 512) if isinstance(strategy, Rule) and not strategy.batched else most
