@@ -15,6 +15,7 @@ from .strategy import Strategy, play
 from .tracing.trial import Trial
 
 _GROUP = 32
+_SLOW_GROUP = 6.0  # predicted seconds, past which a check takes less than one group
 
 
 class Monitor:
@@ -33,13 +34,12 @@ class Monitor:
 
     def score(self, strategy: Strategy, joint_only: bool = False) -> Tensor:
         """The bound's value for each held-back rollout."""
-        trial = self.trial
-        breadth = self._judge.breadth
-        count = breadth * self._seconds / self._effort.seconds(trial, compiled=trial.switch.on)
+        trial, breadth = self.trial, self._judge.breadth
+        each = self._effort.seconds(trial, compiled=trial.switch.on) / breadth
+        count = self._seconds / each
+        slow = trial.looped or _GROUP * each > _SLOW_GROUP
         with seeded(self._seed):
-            truth = trial.prior.sample(
-                max(8, int(count)) if trial.looped else _GROUP * min(128, 1 + int(count / _GROUP))
-            )
+            truth = trial.prior.sample(max(8, int(count)) if slow else _GROUP * min(128, 1 + int(count / _GROUP)))
             trials = play(trial, strategy, truth)
             groups = torch.arange(len(truth)).split(breadth * _GROUP)
             return torch.cat([self._judge(truth[g], trials.rows(g), self._effort, joint_only)[0] for g in groups])

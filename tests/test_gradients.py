@@ -158,3 +158,19 @@ def test_estimators_that_do_not_apply_are_refused():
         dad.fit(bump, 2, gradient="enumerate")
     with pytest.raises(ValueError, match="gradient must be"):
         dad.fit(bump, 2, gradient="reinforce")
+
+
+def test_moving_only_a_few_posteriors_leaves_the_mean_gradient(monkeypatch):
+    @dad.experiment(design="x", outcome="y")
+    def steep():
+        theta, x = pyro.sample("theta", dist.Normal(0.0, 1.0)), pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Bernoulli(logits=4 * (x - theta)))
+
+    monkeypatch.setattr("pyro_dad.methods.rollout._clip_each_rollout", lambda grad: grad)
+    trial, sizes = Trial(steep, 6), {"batch": 256, "L": 8, "draws": 8, "moves": 4, "look_ahead": 0.0}
+    policy = dad.Policy(trial, 6, Affine())
+    everything = gradient_of(trial, policy, 20, **sizes)
+    monkeypatch.setattr("pyro_dad.methods.stepwise._MOVED_TRIALS", 2)
+    found = gradient_of(trial, policy, 20, **sizes)
+    assert_agree(found, everything)
+    assert (found[1] > everything[1]).any(), "fewer posteriors must show as more noise"

@@ -15,6 +15,7 @@ from .particles import Particles, blind_jumps
 _PROBES = 16
 _DESCENT = 200  # Metropolis steps
 _AT_ONCE = 25
+_TRIES = 4
 _CLEARLY = 3.0  # nats
 
 
@@ -36,7 +37,8 @@ def search_again(
     proposal, but is not itself a posterior sample.
     """
     n, wanted = len(particles), lost.nonzero()[:, 0]
-    rows = wanted[torch.arange(n) % len(wanted)]  # compiled kernels want one shape, so the spare rows try again
+    tries = n if source.trial.switch.on else min(n, _TRIES * len(wanted))  # compiled kernels want one shape
+    rows = wanted[torch.arange(tries) % len(wanted)]
     again, found = trials.rows(rows), start(rows)
     for _ in range(_DESCENT // _AT_ONCE):
         found = source.move(found, again, blind_jumps(found, _AT_ONCE))

@@ -13,6 +13,7 @@ from .whole_history import CROWDED, Estimator, Objective, centred, gradient_only
 
 _CROWDED_TRIALS = 0.04  # θ₀'s mean share over all trials, most of which have broad posteriors
 _MOVED_DRAWS = 16
+_MOVED_TRIALS = 30
 
 
 class Stepwise(Estimator):
@@ -64,9 +65,9 @@ class Stepwise(Estimator):
             designs, contexts = designs.detach(), contexts.detach()
 
         def measure(source: Particles) -> tuple[Tensor, ...]:
-            particles = self._posteriors(source, truth, trials.detach())
+            particles, weights = self._posteriors(source, truth, trials.detach())
             found = self._one_step(particles, designs.flatten(0, 1), contexts.flatten(0, 1))
-            return tuple(part.unflatten(0, (n, T)) for part in found)
+            return tuple((part * weights[:, None]).unflatten(0, (n, T)) for part in found)
 
         gains, own_gains = self.net(measure)
         information = gains[..., 0].detach().sum(1)
@@ -123,8 +124,11 @@ class Stepwise(Estimator):
         return x, index, space.decode(x.clamp(-REACH, REACH), index, rollout.trials.contexts[:, :, None])
 
     @torch.no_grad()
-    def _posteriors(self, source: Particles, truth: Tensor, trials: Trials) -> Tensor:
-        """(n * T, D, draws): particles of the posterior before each trial. The first is θ₀, which is one such draw."""
+    def _posteriors(self, source: Particles, truth: Tensor, trials: Trials) -> tuple[Tensor, Tensor]:
+        """Particles `(n * T, D, draws)` of the posterior before each trial, and the weight of each such posterior.
+
+        The first particle is θ₀, which is one such draw.
+        """
         (n, T), truth = trials.weights.shape, truth[..., None]
         pool = self.pool(source, truth[..., 0])
         pool = take(pool, pool[:, 0].argsort(1))  # so that systematic resampling spreads the draws evenly
@@ -140,20 +144,27 @@ class Stepwise(Estimator):
         particles = particles.unflatten(2, (T, self.draws)).transpose(1, 2).reshape(n * T, -1, self.draws)
         return self._spread_out(source, particles, trials, (index[..., 1:] == self.L).float().mean(2).flatten())
 
-    def _spread_out(self, source: Particles, particles: Tensor, trials: Trials, crowding: Tensor) -> Tensor:
-        """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest."""
+    def _spread_out(self, source: Particles, particles: Tensor, trials: Trials, crowding: Tensor) -> tuple[Tensor, Tensor]:
+        """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest.
+
+        Each move scores a whole history. So in a long experiment a random few stand for all, which keeps a step O(T).
+        """
+        weights = torch.ones_like(crowding)
         if not (self.moves and self.choose(source, crowding.mean() >= _CROWDED_TRIALS)):
-            return particles
+            return particles, weights
         if not self.sharp:
             self.sharpen()
             particles = particles[..., torch.linspace(0, particles.shape[2] - 1, self.draws).long()]
         moves = self.moves if self.choose((source, "badly"), crowding.mean() > 2 * CROWDED) else max(1, self.moves // 2)
         T = trials.weights.shape[1]
         worst = crowding.topk(max(1, len(crowding) * 2 // 3)).indices
+        if T > _MOVED_TRIALS:
+            few = worst[torch.rand(len(worst)).topk(max(1, len(worst) * _MOVED_TRIALS // T)).indices]
+            weights, worst = weights.index_fill(0, worst, 0).index_fill(0, few, len(worst) / len(few)), few
         earlier = trials.rows(worst // T)._replace(weights=(torch.arange(T) < (worst % T)[:, None]).to(particles.dtype))
         sensitivities = (
             source.sensitivities(particles[::T, :, 0], trials)[worst // T] * earlier.weights[..., None, None]
         )
         moved = source.move(particles[worst], earlier, shaped_jumps(particles[worst], moves, sensitivities))
         particles[worst, :, 1:] = moved[..., 1:]
-        return particles
+        return particles, weights
