@@ -1,6 +1,6 @@
 """Plots information against training time on location finding, from what information.py printed.
 
-python benchmarks/information.py location location-long --seeds 0 1 2 > location.txt
+python benchmarks/information.py location location-long > location.txt
 python benchmarks/headline.py location.txt
 """
 

@@ -144,7 +144,9 @@ class Stepwise(Estimator):
         particles = particles.unflatten(2, (T, self.draws)).transpose(1, 2).reshape(n * T, -1, self.draws)
         return self._spread_out(source, particles, trials, (index[..., 1:] == self.L).float().mean(2).flatten())
 
-    def _spread_out(self, source: Particles, particles: Tensor, trials: Trials, crowding: Tensor) -> tuple[Tensor, Tensor]:
+    def _spread_out(
+        self, source: Particles, particles: Tensor, trials: Trials, crowding: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Moves the particles of those posteriors that the pool was too small for, where θ₀ crowds out the rest.
 
         Each move scores a whole history. So in a long experiment a random few stand for all, which keeps a step O(T).
