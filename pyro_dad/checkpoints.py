@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from . import team
 from .budget import Budget
-from .methods.stepwise import Stepwise
 from .methods.whole_history import Estimator
 from .monitor import Monitor
 from .optim import Soap
@@ -46,7 +45,7 @@ class Checkpoint:
             "budget": self.budget.get_state(),
             "schedule": vars(self.schedule),
             "monitor": monitor,
-            "sharp": isinstance(self.estimator, Stepwise) and self.estimator.sharp,
+            "sharp": self.estimator.sharp,
         }
         save(self.monitor.policy, self.path, extra=(tensors, settings))
 
@@ -73,7 +72,7 @@ class Checkpoint:
         policy.load_state_dict(saved.state_dict())
         policy.curve = saved.curve
         vars(self.schedule).update(settings["schedule"])
-        if settings["sharp"] and isinstance(self.estimator, Stepwise):
+        if settings["sharp"]:
             self.estimator.sharpen()
         self.budget.set_state(settings["budget"])
         self.optim.set_state(group_of(tensors, "optim"))

@@ -106,7 +106,7 @@ class SequentialPCE(ELBO):
     @property
     def sharp(self) -> bool:
         """Whether stepwise training has met posteriors too sharp for its pool."""
-        return self._bound is not None and isinstance(self._bound[2], Stepwise) and self._bound[2].sharp
+        return self._bound is not None and self._bound[2].sharp
 
     def differentiable_loss(self, model: Any, guide: Policy) -> torch.Tensor:
         """The loss for one batch, as a tensor whose gradient is the estimator's."""
@@ -150,9 +150,8 @@ class SequentialPCE(ELBO):
             policy.eval()
 
     def _choose(self, trial: Trial, policy: Policy) -> tuple[str, Estimator]:
-        jumps, space = find_jumps(trial), policy.space
+        jumps, smooth, space = find_jumps(trial), is_smooth(trial), policy.space
         randomised = jumps.design and space.free > 0
-        smooth = is_smooth(trial, jumps)
         name = self.gradient if self.gradient != "auto" else "posterior-pathwise" if smooth else "stepwise"
         if name == "pathwise" and not smooth:
             raise _no_gradient(

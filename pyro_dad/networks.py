@@ -153,7 +153,7 @@ class Recurrent(DesignNetwork):
         memory = memory + (2 * self.store(hidden)).sigmoid()[..., None] * gap
         if self.handover:
             share = (6 * self.handover_gate).sigmoid() * (t == self._handover_at)
-            hidden, memory = (part.lerp(part.roll(part.shape[1] // 2, 1), share) for part in (hidden, memory))
+            hidden, memory = (part + share * (part.roll(part.shape[1] // 2, 1) - part) for part in (hidden, memory))
         return hidden, memory, x
 
     def settings(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from .loss import SequentialPCE
 from .methods.sizes import step_seconds
 from .networks import Recurrent, Static
 from .schedule import SHORT
-from .tracing.jumps import find_jumps, is_smooth
+from .tracing.jumps import is_smooth
 from .tracing.kernels import is_warm
 from .tracing.trial import Trial
 
@@ -50,7 +50,7 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Mod
         loss.scale = max(loss.scale, 2)
     if network is None:
         width = 192 if loss.device != CPU else 96 if loss.scale > 1 else 64
-        network = Recurrent(width, handover=trial.T > _LONG and is_smooth(trial, find_jumps(trial)))
+        network = Recurrent(width, handover=trial.T > _LONG and is_smooth(trial))
 
     checks = int(min(12, max(1, seconds**0.5)))
     warm_up = min(0.2, max(0.03, 50 / steps))

@@ -97,7 +97,8 @@ def _anneal(source: Particles, trials: Trials, count: int) -> tuple[Draws, Tenso
     if not source.trial.looped and (lost := misfits(source, cloud.particles, copies)).all():
         again = search_again(source, cloud.particles, copies, lost, lambda rows: source.draw(each, n=n), moves)
         if not again.equal(cloud.particles):  # the populations agreed only on the wrong mode
-            ess, pooled = 1.0, _pooled(again)
+            best = again[source.total(again, copies).mean(1).nan_to_num(-math.inf).argmax(), None]
+            chosen, ess, pooled = _choose(best, best.new_zeros(1, each), count), 1.0, _pooled(again)
     return Draws(chosen, float(log_mean_exp(evidence)), ess), pooled
 
 

@@ -123,7 +123,7 @@ def policy():
     return dad.Policy(logistic, 2)
 
 
-def test_a_mode_that_tempering_loses_is_found_again():
+def test_a_mode_that_tempering_loses_is_found_again(monkeypatch):
     """The wider basin wins while the likelihood is weak, but even its best point misses the reading by 50 sd."""
 
     @dad.experiment(design="x", outcome="y")
@@ -142,3 +142,7 @@ def test_a_mode_that_tempering_loses_is_found_again():
     found = search_again(source, lost, trials, torch.arange(4) == 1, lambda rows: source.draw(256, n=4), 8)
     assert misfits(source, found, trials).tolist() == [True, False, True, True]
     assert (dad.posterior(trap, history, seed=0).samples["theta"] - 1.5).abs().max() < 0.01
+
+    monkeypatch.setattr("pyro_dad.posterior_sampling._ROUNDS", 0)  # as if importance sampling had failed
+    with pytest.warns(dad.DesignWarning):
+        assert (dad.posterior(trap, history, seed=0).samples["theta"] - 1.5).abs().max() < 0.01

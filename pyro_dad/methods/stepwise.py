@@ -43,10 +43,9 @@ class Stepwise(Estimator):
     ) -> None:
         super().__init__(trial, roller, batch, L)
         self.draws, self.moves, self._rivals_if_random = draws, moves, rivals
-        self.sharp = False  # whether any posterior has been too sharp for the pool
         self.look_ahead, self.curiosity = 1.0, 0.0
         self._one_step = OneStep(trial, sampled=max(2, draws // 2), reparameterised=reparameterised)
-        self._has_atoms = any(not trial.outcomes[name].discrete for name in trial.scored)
+        self._scores_readings = any(not trial.outcomes[name].discrete for name in trial.scored)
         self._own = trial.kernel(self.sources[0].each_eagerly)
 
     @property
@@ -54,7 +53,7 @@ class Stepwise(Estimator):
         return self._rivals_if_random if self.roller.randomised or self.roller.space.finite else 1
 
     def __call__(self) -> Objective:
-        if self.sharp and self._has_atoms:
+        if self.sharp and self._scores_readings:
             self.roller.randomise()
         truth = self.trial.prior.sample(self.batch)
         rollout = self.roller(truth)
@@ -93,7 +92,8 @@ class Stepwise(Estimator):
 
     def sharpen(self) -> None:
         """Sharp posteriors give some rollouts wild gradients, and a few moved particles beat many unmoved ones."""
-        self.sharp, self.roller.clip, self.draws = True, True, min(self.draws, _MOVED_DRAWS)
+        super().sharpen()
+        self.roller.clip, self.draws = True, min(self.draws, _MOVED_DRAWS)
 
     def _later(self, truth: Tensor, rollout: Rollout, chosen: Tensor, gains: Tensor, own_gains: Tensor) -> Tensor:
         def to_go(rewards: Tensor) -> Tensor:

@@ -36,11 +36,15 @@ class Estimator:
     def __init__(self, trial: Trial, roller: Roller, batch: int, L: int) -> None:
         self.trial, self.roller, self.batch, self.L = trial, roller, batch, L
         self.sources = [Particles(trial), *([Particles(trial, given_targets=True)] if trial.targeted else [])]
+        self.sharp = False  # whether posteriors too sharp for the pool have changed how it works, for good
         self._choices: dict[object, bool] = {}
         self._repeating = False
 
     def __call__(self) -> Objective:
         raise NotImplementedError
+
+    def sharpen(self) -> None:
+        self.sharp = True
 
     def choose(self, question: object, answer: Tensor) -> bool:
         """The only way in which a tensor's value may steer a step."""

@@ -1,6 +1,7 @@
 """Finds where a model jumps. A gradient taken through a jump misses it, and can be exactly zero."""
 
 import operator
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -26,14 +27,23 @@ class Jumps(NamedTuple):
     outcome: bool  # it jumps with a reparameterised outcome
 
 
-def is_smooth(trial: Trial, jumps: Jumps) -> bool:
+_found: weakref.WeakKeyDictionary[Trial, Jumps] = weakref.WeakKeyDictionary()
+
+
+def is_smooth(trial: Trial) -> bool:
     """Whether a gradient can flow through every design and outcome."""
-    return not (trial.scored or trial.space.finite or any(jumps))
+    return not (trial.scored or trial.space.finite or any(find_jumps(trial)))
+
+
+def find_jumps(trial: Trial) -> Jumps:
+    """A model that could not be traced is taken to jump everywhere."""
+    if trial not in _found:
+        _found[trial] = _search(trial)
+    return _found[trial]
 
 
 @torch.no_grad()
-def find_jumps(trial: Trial) -> Jumps:
-    """A model that could not be traced is taken to jump everywhere."""
+def _search(trial: Trial) -> Jumps:
     survey, space = trial.survey, trial.space
     if trial.looped or trial.sampler.obstacle or space.to_design.obstacle:
         return Jumps(True, True)
