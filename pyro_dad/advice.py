@@ -34,8 +34,8 @@ def advise(policy: Policy, monitor: Monitor) -> None:
             "such as linear ones. Otherwise, train for longer."
         )
 
-    random = monitor.score(RandomDesigns(space, trial.T))
-    if not clearly_above(monitor.best_scores, random):
+    random = monitor.score(baseline := RandomDesigns(space, trial.T))
+    if not clearly_above(monitor.best_scores, random) and not monitor.near_ceiling(baseline, random):
         warn(
             f"The policy does no better than random designs on held-back rollouts ({monitor.best_scores.mean():.2f} "
             f"against {random.mean():.2f} nats). Train for longer, and check that the design affects the outcome and "

@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from . import team
 from .errors import require_count
 
+_CLOSING = 3  # what follows the last step costs less than this many checks
+_SPACING = 4  # so that checks take at most a fifth of the time
+
 
 class Budget:
     """Ends at whichever of its limits comes first. The clock runs from the moment that it is made."""
@@ -20,11 +23,16 @@ class Budget:
         self.seconds = seconds
         self.steps = None if steps is None else require_count("steps", steps)
         self.step = 0
-        self._timed = self._check_seconds = 0.0
+        self._timed = self._check_seconds = self._checked_at = 0.0
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._start
+
+    @property
+    def left(self) -> float:
+        """The seconds that remain, which are infinite without that limit."""
+        return (self.seconds or math.inf) - self.elapsed
 
     @property
     def done(self) -> float:
@@ -43,13 +51,16 @@ class Budget:
         self.step += 1
         if self.seconds:
             spent = (self.elapsed - start) * counted
-            # What follows the last step costs about as much as four checks.
-            left = self.seconds - self.elapsed - spent - 4 * (self._check_seconds or min(0.5, 0.03 * self.seconds))
+            left = self.left - spent - _CLOSING * (self._check_seconds or min(0.7, 0.04 * self.seconds))
             self._timed = team.agree(1.0 if left <= 0 else self._timed + (1 - self._timed) * spent / (spent + left))
 
     def note_check(self, seconds: float) -> None:
-        """A check that had to compile is no guide to the next, so the estimate may only double."""
-        self._check_seconds = min(seconds, 2 * self._check_seconds or 1.0)
+        """A check has just ended, and the next should take about this long."""
+        self._check_seconds, self._checked_at = seconds, self.elapsed
+
+    def allows_check(self) -> bool:
+        """Whether enough training has passed since the last check. Without a limit in seconds, it always has."""
+        return not self.seconds or team.agree(self.elapsed - self._checked_at >= _SPACING * self._check_seconds)
 
     def get_state(self) -> dict[str, float]:
         return {"step": self.step, "elapsed": self.elapsed, "timed": self._timed * (self.seconds or 0)}

@@ -66,7 +66,7 @@ def fit(
         plan = make_plan(trial, budget, loss, saved_network(checkpoint, trial) if network is None else network)
         with seeded(team.agree(fresh_seed())):
             policy = Policy(trial, T, plan.network)
-            monitor = Monitor(trial, policy, plan.check_seconds, loss.device)
+            monitor = Monitor(trial, policy, plan.check_time, loss.device)
             loss.estimator(trial, policy)
             rival = belief_policy(trial) if network is None and gradient == "auto" and plan.thorough else None
         rival_scores = monitor.score(rival) if rival else torch.zeros(0)  # now, so that its time counts in the budget
@@ -106,12 +106,11 @@ def _train(
         checkpoint.resume()
 
     def check() -> None:
-        start = budget.elapsed
-        policy.curve.append(last := Check(budget.step, start, *monitor.check()))
+        policy.curve.append(last := Check(budget.step, budget.elapsed, *monitor.check(team.agree(budget.left))))
         if optim is None and team.agree(monitor.best_scores.mean() > 1.25 * last.information + 4 * last.se):
             monitor.restore_best()  # training has diverged
             schedule.peak_rate /= 2
-        budget.note_check(budget.elapsed - start)
+        budget.note_check(monitor.seconds_taken)
         bar.set_postfix_str(f"{last.information:.2f} ± {last.se:.2f} nats")
 
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -130,7 +129,8 @@ def _train(
                 if budget.done == 1 and not loss.succeeded:
                     loss.explain_failure(trial, policy)
                 if math.floor(budget.done * plan.checks) > math.floor(done * plan.checks):
-                    check()
+                    if budget.done == 1 or budget.allows_check():
+                        check()
                     if checkpoint:
                         checkpoint.write()
         except KeyboardInterrupt:

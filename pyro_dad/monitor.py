@@ -2,7 +2,8 @@
 
 import copy
 import math
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,18 +16,25 @@ from .strategy import Strategy, play
 from .tracing.trial import Trial
 
 _GROUP = 32
-_SLOW_GROUP = 6.0  # predicted seconds, past which a check takes less than one group
+_TIGHT_CHECKS = 16  # the tight bound takes over only while the time left would pay for this many checks with it
+
+
+class CheckTime(NamedTuple):
+    """In predicted seconds. A check takes whole groups of rollouts, unless one group would last over `longest`."""
+
+    usual: float
+    longest: float
 
 
 class Monitor:
     """Every check uses the same latents and random stream, so that differences between checks have little noise.
 
     The score is a lower bound on the information: sPCE at first, and the tight bound once that nears its ceiling.
-    `seconds` is about how long one check may take.
     """
 
-    def __init__(self, trial: Trial, policy: Policy, seconds: float, device: torch.device = CPU) -> None:
-        self.trial, self.policy, self._seconds = trial, policy, seconds
+    def __init__(self, trial: Trial, policy: Policy, allowed: CheckTime, device: torch.device = CPU) -> None:
+        self.trial, self.policy, self._allowed = trial, policy, allowed
+        self.seconds_taken = 0.0  # by the last scoring, less any compilation
         self._judge, self._seed = Bounds(trial, device), fresh_seed()
         self._effort = Effort(16 if trial.looped else 2048 if trial.cost < 30 else 256)
         self.best_scores = torch.zeros(0)
@@ -34,22 +42,23 @@ class Monitor:
 
     def score(self, strategy: Strategy, joint_only: bool = False) -> Tensor:
         """The bound's value for each held-back rollout."""
-        trial, breadth = self.trial, self._judge.breadth
-        each = self._effort.seconds(trial, compiled=trial.switch.on) / breadth
-        count = self._seconds / each
-        slow = trial.looped or _GROUP * each > _SLOW_GROUP
+        trial, start = self.trial, time.monotonic() - self.trial.switch.waited
         with seeded(self._seed):
-            truth = trial.prior.sample(max(8, int(count)) if slow else _GROUP * min(128, 1 + int(count / _GROUP)))
+            truth = trial.prior.sample(self._size(self._effort)[0])
             trials = play(trial, strategy, truth)
-            groups = torch.arange(len(truth)).split(breadth * _GROUP)
-            return torch.cat([self._judge(truth[g], trials.rows(g), self._effort, joint_only)[0] for g in groups])
+            groups = torch.arange(len(truth)).split(self._judge.breadth * _GROUP)
+            scores = torch.cat([self._judge(truth[g], trials.rows(g), self._effort, joint_only)[0] for g in groups])
+        self.seconds_taken = time.monotonic() - trial.switch.waited - start
+        return scores
 
-    def check(self) -> tuple[float, float]:
+    def check(self, seconds_left: float = math.inf) -> tuple[float, float]:
         """The policy's score and its standard error. Its weights are kept unless earlier ones were clearly better."""
         scores = self.score(self.policy)
         weights = copy.deepcopy(self.policy.state_dict())
-        if self._near_ceiling(scores):
-            self._effort = Effort(128, 256 if self.trial.switch.on else 96, moves=max(8, self.trial.prior.size))
+        tight = Effort(128, 256 if self.trial.switch.on else 96, moves=max(8, self.trial.prior.size))
+        possible = not self.trial.looped and self.trial.prior.has_density
+        if possible and _TIGHT_CHECKS * self._size(tight)[1] < seconds_left and self.near_ceiling(self.policy, scores):
+            self._effort = tight
             scores = self.score(self.policy)
             if self._best_weights:
                 self.restore_best()
@@ -63,11 +72,20 @@ class Monitor:
         if self._best_weights:
             self.policy.load_state_dict(self._best_weights)
 
-    def _near_ceiling(self, scores: Tensor) -> bool:
-        if self._effort.particles or self.trial.looped or not self.trial.prior.has_density:
+    def near_ceiling(self, strategy: Strategy, scores: Tensor) -> bool:
+        """Whether these scores of `strategy` are sPCE's, and so high that a better policy could hardly pass them."""
+        if self._effort.particles:
             return False
-        joint = self.score(self.policy, joint_only=True) if self.trial.targeted else scores
+        joint = self.score(strategy, joint_only=True) if self.trial.targeted else scores
         return bool((joint > math.log(self._effort.L + 1) - 0.5).float().mean() > 0.25)
+
+    def _size(self, effort: Effort) -> tuple[int, float]:
+        """The rollouts of one check, and their predicted seconds."""
+        each = effort.seconds(self.trial, compiled=self.trial.switch.on) / self._judge.breadth
+        affordable = int(self._allowed.usual / each)
+        slow = self.trial.looped or _GROUP * each > self._allowed.longest
+        count = max(8, affordable) if slow else _GROUP * min(128, 1 + affordable // _GROUP)
+        return count, count * each
 
     def get_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return {"scores": self.best_scores, **self._best_weights}, {"seed": self._seed, "effort": list(self._effort)}

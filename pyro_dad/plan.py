@@ -10,6 +10,7 @@ from .budget import Budget
 from .devices import CPU
 from .loss import SequentialPCE
 from .methods.sizes import step_seconds
+from .monitor import CheckTime
 from .networks import Recurrent, Static
 from .schedule import SHORT
 from .tracing.jumps import is_smooth
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
     rate: float
     warm_up: float  # the share of the budget over which the rate rises
     checks: int
-    check_seconds: float
+    check_time: CheckTime
     thorough: bool  # whether the budget lets the network come near its best
 
 
@@ -54,8 +55,9 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Mod
 
     checks = int(min(12, max(1, seconds**0.5)))
     warm_up = min(0.2, max(0.03, 50 / steps))
-    check_seconds = min(2.0, max(0.04 * seconds / checks, min(0.3, 0.03 * (budget.seconds or math.inf))))
-    return Plan(network, _rate(network, steps, loss.scale), warm_up, checks, check_seconds, thorough=seconds >= 12)
+    usual = min(2.0, max(0.04 * seconds / checks, min(0.3, 0.03 * (budget.seconds or math.inf))))
+    check_time = CheckTime(usual, longest=max(usual, min(6.0, 0.5 * seconds, 0.05 * (budget.seconds or math.inf))))
+    return Plan(network, _rate(network, steps, loss.scale), warm_up, checks, check_time, thorough=seconds >= 12)
 
 
 def _rate(network: nn.Module, steps: float, scale: int) -> float:

@@ -1,8 +1,10 @@
 import gc
+import math
 import random
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pyro
@@ -13,7 +15,9 @@ from known import Affine, linear_gaussian, logistic
 from pyro.infer import SVI
 
 import pyro_dad as dad
-from pyro_dad.monitor import Monitor
+from pyro_dad.advice import advise
+from pyro_dad.budget import Budget
+from pyro_dad.monitor import CheckTime, Monitor
 from pyro_dad.tracing.trial import Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_dad.DesignWarning")
@@ -119,7 +123,7 @@ def test_a_checkpoint_carries_on_to_the_same_weights(trial, tmp_path, monkeypatc
 
 def test_the_best_weights_outlive_worse_ones(trial):
     policy = dad.Policy(trial, 3, Affine())
-    monitor, good = Monitor(trial, policy, 0.1), weights(policy)
+    monitor, good = Monitor(trial, policy, CheckTime(0.1, 6.0)), weights(policy)
     first, _ = monitor.check()
     with torch.no_grad():
         policy.network.weights.fill_(5.0)
@@ -131,6 +135,31 @@ def test_the_best_weights_outlive_worse_ones(trial):
 def test_the_curve_passes_the_ceiling():
     policy = fit(linear_gaussian(2, 0.001), 3, 2)
     assert policy.curve[-1].information > 9
+
+
+def test_a_check_with_little_time_left_stays_at_the_ceiling():
+    trial = Trial(linear_gaussian(2, 0.001), 3)
+    monitor = Monitor(trial, dad.Policy(trial, 3), CheckTime(0.1, 6.0))
+    assert monitor.check(seconds_left=0.01)[0] == pytest.approx(math.log(2049), abs=0.2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        advise(monitor.policy, monitor)
+    assert not [warning for warning in caught if "random" in str(warning.message)]  # both are at the ceiling
+    assert monitor.check(seconds_left=100)[0] > math.log(2049)
+
+
+def test_slow_checks_are_spaced_out_and_the_last_is_paid_for(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("pyro_dad.budget.time", clock)
+    now, checks = 0.0, 0
+    budget = Budget(100, None)
+    while budget.done < 1:
+        with budget.stepping(counted=True):
+            now += 1
+        if budget.done == 1 or budget.allows_check():
+            now, checks = now + 5, checks + 1
+            budget.note_check(5)
+    assert 3 <= checks <= 5 and 85 < now <= 95
 
 
 def test_a_non_finite_step_is_skipped_and_persistent_ones_name_the_site():

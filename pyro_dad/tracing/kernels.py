@@ -29,6 +29,7 @@ class Switch:
     def __init__(self) -> None:
         self.on = False
         self.until = math.inf
+        self.waited = 0.0  # seconds spent so far on recording and compiling
 
 
 def is_warm() -> bool:
@@ -56,10 +57,12 @@ class Kernel(Generic[Result]):
         if key not in self._versions:
             if len(self._versions) >= _MOST_SHAPES:  # such as a network whose state grows with each trial
                 return self.fn(*args)
+            start = time.monotonic()
             with seeded(0):
                 self._versions[key] = _prepare(
                     lambda *flat: self.fn(*pytree.tree_unflatten(flat, structure)), leaves, self.switch.until
                 )
+            self.switch.waited += time.monotonic() - start
         return self._versions[key](*leaves)
 
 
