@@ -144,7 +144,7 @@ CASES = {  # model, T, seconds, measures
     "periodic": (exact_greedy.periodic, 30, 180, [tight(), exact(exact_greedy.greedy_periodic)]),
     "sampling-times": (sampling_times.model, 5, 60, [beside("fixed", 16384)]),
     "pharmacokinetics": (models.pharmacokinetics(), 10, 120, [tight()]),
-    "prey": (models.prey(), 10, 120, [tight(), share_of_greedy]),
+    "prey": (models.prey(), 10, 120, [tight(16384), share_of_greedy]),
     "ces": (models.ces(), 10, 600, [tight(3072)]),
 }
 

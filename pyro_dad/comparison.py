@@ -17,7 +17,7 @@ from . import team
 from .baselines.roster import DEFAULTS, affordable_rollouts, build, roster
 from .devices import Device, require_device
 from .errors import DesignWarning, require_count
-from .evaluation import Estimate, choose_effort, default_rollouts, measure, simulate
+from .evaluation import Estimate, choose_effort, default_rollouts, measure, simulate, with_enough_moves
 from .flattening import unflatten
 from .history import History
 from .methods.bounds import Bounds, Effort
@@ -244,7 +244,9 @@ def _assess(
     batches = simulate(trial, strategy, count, seed)
     truth, trials = next(batches)
     # A slow baseline has no rollouts to spare for a pilot. Any effort gives valid bounds, so it uses its first ones.
-    effort = choose_effort(judge, truth[:64], trials.rows(slice(64)))
+    pilot = truth[:64], trials.rows(slice(64))
+    least = choose_effort(judge, *pilot)
+    effort = with_enough_moves(judge, *pilot, least, count)
     if rollouts is None:
         count = min(len(truth), default_rollouts(trial, effort, _SECONDS_TO_SCORE))
 
@@ -254,7 +256,7 @@ def _assess(
 
     estimate = measure(judge, played(), count, effort, "tight", progress)
     kept = torch.arange(min(count, len(truth), _CURVE_ROLLOUTS))
-    record = _Played(trial, truth[kept], trials.rows(kept), effort, estimate.lower, fresh_seed())
+    record = _Played(trial, truth[kept], trials.rows(kept), least, estimate.lower, fresh_seed())
     entry = Entry(
         **asdict(estimate),
         training_seconds=getattr(strategy, "training_seconds", 0.0),

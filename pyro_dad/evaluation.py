@@ -99,9 +99,7 @@ def evaluate(
             pilot = next(
                 simulate(trial, policy, affordable_rollouts(trial, policy, 8 if trial.looped else 64), fresh_seed())
             )
-            effort = choose_effort(judge, *pilot, L)
-            if effort.particles and (rollouts or _MANY) >= _MANY:
-                effort = _mixing_enough(judge, *pilot, effort)
+            effort = with_enough_moves(judge, *pilot, choose_effort(judge, *pilot, L), rollouts or _MANY)
         rollouts = rollouts or affordable_rollouts(trial, policy, default_rollouts(trial, effort))
         batches = simulate(trial, policy, rollouts, latent_seed)
         estimate = measure(judge, batches, rollouts, effort, bounds, progress)
@@ -136,8 +134,10 @@ def choose_effort(judge: Bounds, truth: Tensor, trials: Trials, L: int | None = 
     return team.agree(plain if prior_will_do or not trial.prior.has_density else fitted)
 
 
-def _mixing_enough(judge: Bounds, truth: Tensor, trials: Trials, effort: Effort) -> Effort:
+def with_enough_moves(judge: Bounds, truth: Tensor, trials: Trials, effort: Effort, rollouts: int) -> Effort:
     """Doubles the Metropolis moves, up to three times, while SMC loses the truth's mode in several pilot rollouts."""
+    if not effort.particles or rollouts < _MANY:
+        return effort
     judge.trial.switch.on = True
     for _ in range(3):
         groups = torch.arange(len(truth)).split(_SMC_GROUP)

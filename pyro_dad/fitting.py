@@ -56,7 +56,7 @@ def fit(
         seed: Makes the fit repeatable on one machine, unless `seconds` is given.
         device: "cuda" trains on a GPU, with a larger batch and network. The policy that is returned is on the CPU.
         progress: Whether to show a bar, with the held-back information in nats.
-        checkpoint: A file that is rewritten at each check. If it exists, the fit carries on from it, and the limits
+        checkpoint: A file that is rewritten up to 12 times. If it exists, the fit carries on from it, and the limits
             count what was spent before.
     """
     budget, loss = Budget(seconds, steps), SequentialPCE(T, gradient, device=device)

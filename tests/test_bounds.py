@@ -7,7 +7,9 @@ import torch
 from known import Listed, assert_brackets, linear_gaussian, linear_information, logistic
 
 import pyro_dad as dad
+from pyro_dad.evaluation import simulate, with_enough_moves
 from pyro_dad.flattening import flatten
+from pyro_dad.methods.bounds import Effort
 from pyro_dad.methods.modes import misfits, search_again
 from pyro_dad.methods.particles import Particles, resample
 from pyro_dad.strategy import play
@@ -146,3 +148,15 @@ def test_a_mode_that_tempering_loses_is_found_again(monkeypatch):
     monkeypatch.setattr("pyro_dad.posterior_sampling._ROUNDS", 0)  # as if importance sampling had failed
     with pytest.warns(dad.DesignWarning):
         assert (dad.posterior(trap, history, seed=0).samples["theta"] - 1.5).abs().max() < 0.01
+
+
+@pytest.mark.parametrize(("needed", "rollouts", "expected"), [(8, 256, 8), (20, 256, 32), (999, 256, 64), (20, 255, 8)])
+def test_moves_double_while_the_pilot_loses_modes(needed, rollouts, expected):
+    trial = Trial(logistic, 2)
+
+    def judge(truth, trials, effort):
+        return torch.tensor([[1.0], [1.1 if effort.moves >= needed else 50.0]]).expand(2, len(truth))
+
+    judge.trial = trial
+    pilot = next(simulate(trial, dad.baselines.Random(trial, 2), 64, seed=0))
+    assert with_enough_moves(judge, *pilot, Effort(512, 384, 8), rollouts).moves == expected
