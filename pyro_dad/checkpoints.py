@@ -45,7 +45,7 @@ class Checkpoint:
             "budget": self.budget.get_state(),
             "schedule": vars(self.schedule),
             "monitor": monitor,
-            "sharp": self.estimator.sharp,
+            **self.estimator.get_state(),
         }
         save(self.monitor.policy, self.path, extra=(tensors, settings))
 
@@ -72,8 +72,7 @@ class Checkpoint:
         policy.load_state_dict(saved.state_dict())
         policy.curve = saved.curve
         vars(self.schedule).update(settings["schedule"])
-        if settings["sharp"]:
-            self.estimator.sharpen()
+        self.estimator.set_state(settings)
         self.budget.set_state(settings["budget"])
         self.optim.set_state(group_of(tensors, "optim"))
         self.monitor.set_state(group_of(tensors, "monitor"), settings["monitor"])

@@ -126,7 +126,10 @@ class SequentialPCE(ELBO):
             (-surrogate).backward()
         grads = [p.grad for p in guide.parameters() if p.grad is not None]
         team.average([*grads, information])
-        if math.isfinite(torch.nn.utils.get_total_norm(grads)) and not information.isnan():
+        norm = float(torch.nn.utils.get_total_norm(grads))
+        if self.gradient == "auto":
+            self.estimator(model, guide).note_gradient(norm)
+        if math.isfinite(norm) and not information.isnan():
             self._skipped, self.succeeded = max(0, self._skipped - 1), True
             register(guide)
         else:

@@ -320,3 +320,44 @@ def test_a_precise_censored_reading_is_kept_within_its_range():
 
     policy = fit(meter, 2, 150, network=dad.networks.Recurrent(16))
     assert dad.evaluate(meter, policy, rollouts=128, seed=0).lower > 6
+
+
+class Chaotic(dad.networks.DesignNetwork):
+    """The first rollout's gradient grows by `gain` for each trial that it passes back through."""
+
+    gain = 1.0
+
+    def build(self, sizes):
+        self.weights = torch.nn.Parameter(torch.tensor([0.5, 0.5]))
+
+    def start(self, n):
+        return torch.zeros(n, 1)
+
+    def propose(self, state, t):
+        return self.weights[0] * state
+
+    def update(self, state, x, y, t):
+        growth = (self.gain - 1) * (torch.arange(len(state)) == 0)[:, None]
+        return state + growth * (state - state.detach()) - self.weights[1] * y
+
+
+@pytest.mark.parametrize(("gradient", "tamed"), [("auto", True), ("score", False)])
+def test_an_exploding_gradient_is_tamed_unless_the_estimator_is_a_plain_one(gradient, tamed):
+    policy, loss = dad.Policy(logistic, 10, Chaotic()), dad.SequentialPCE(10, gradient, batch=32, look_ahead=0)
+
+    def gradient_norm():
+        loss.loss_and_grads(logistic, policy)
+        return float(policy.network.weights.grad.norm())
+
+    usual = max(gradient_norm() for _ in range(12))
+    estimator = loss.estimator(logistic, policy)
+    assert not estimator.roller.tamed
+    policy.network.gain = 20.0
+    assert gradient_norm() > 1e4 * usual
+    assert (gradient_norm() < 30 * usual) == tamed
+
+    resumed = dad.SequentialPCE(10, gradient).estimator(logistic, policy)
+    resumed.set_state(estimator.get_state())
+    assert resumed.roller.tamed == tamed
+    resumed.set_state({"sharp": False})
+    assert not resumed.roller.tamed

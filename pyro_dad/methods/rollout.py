@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ..policy import Policy
 from ..tracing.densities import pick
@@ -15,6 +15,7 @@ from ..tracing.space import REACH, Position
 from ..tracing.trial import Trial
 
 _SLACK = 3.0  # standard deviations within which the leash does not pull
+_OUTLIER = 4.0  # times the median rollout's gradient
 _ROUNDING = 0.1  # the coarsest grid, in standard deviations: about 2% of a design's range
 
 
@@ -46,6 +47,7 @@ class Roller:
         self.trial, self.policy, self.space = trial, policy, policy.space
         self.reparameterised, self.randomised, self.clip, self.overrides = reparameterised, randomised, clip, overrides
         self.leash = 0.0
+        self.tamed = False  # whether each rollout's gradient is clipped at the network's state too
         self._step = self._kernel()
 
     def randomise(self) -> None:
@@ -70,6 +72,9 @@ class Roller:
                 tree_map(_differentiable, memory),
                 position._replace(context=_differentiable(position.context)),
             )
+            for part in tree_leaves(memory) if self.tamed else ():
+                if part.requires_grad:
+                    part.register_hook(_clip_outliers)
             given = () if forced is None else (forced[:, t],)
             point, memory, position, made = self._step(
                 _differentiable(point), memory, position, u, overridden[:, t], *given
@@ -97,7 +102,7 @@ class Roller:
         if grad is None:
             return None
         grad = grad * (point.abs() < REACH)
-        grad = _clip_each_rollout(grad) if self.clip else grad
+        grad = _clip_each_rollout(grad) if self.clip or self.tamed else grad
         if self.leash:
             x = point[:, : self.space.free]
             grad[:, : self.space.free] += (x - x.clamp(-_SLACK, _SLACK)) * (self.leash / len(point))
@@ -153,3 +158,13 @@ def _clip_each_rollout(grad: Tensor) -> Tensor:
     """A few rollouts that graze a singularity would otherwise swamp the batch."""
     norm = torch.linalg.vector_norm(grad, dim=1, keepdim=True).nan_to_num_(0.0, 0.0)
     return grad * (norm.mean() / (norm + 1e-20)).clamp_(max=1)
+
+
+def _clip_outliers(grad: Tensor | None) -> Tensor | None:
+    """A gentler clip, which leaves most rollouts their whole gradient, and so their long memories."""
+    if grad is None:
+        return None
+    rows = grad.reshape(len(grad), -1)
+    norm = torch.linalg.vector_norm(rows, dim=1, keepdim=True).nan_to_num_(0.0, 0.0)
+    usual = norm.where(norm > 0, torch.nan).nanmedian(0).values.nan_to_num_(0.0)
+    return (rows * (_OUTLIER * usual / (norm + 1e-20)).clamp_(max=1)).view(grad.shape)

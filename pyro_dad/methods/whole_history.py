@@ -1,8 +1,10 @@
 """Estimators of the sPCE gradient that score whole histories: the paper's three, and the default pathwise one."""
 
+import math
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ MOST_HISTORIES = 4096
 _NUMBERS_AT_ONCE = 2**25
 # Draws need moving once θ₀ makes up this share of them, as the pool is then too small for the posterior.
 CROWDED = 0.15
+_EXPLOSION = 300.0  # times the usual norm of the gradient
+_REMEMBERED = 50  # steps
 
 
 class Objective(NamedTuple):
@@ -37,6 +41,7 @@ class Estimator:
         self.trial, self.roller, self.batch, self.L = trial, roller, batch, L
         self.sources = [Particles(trial), *([Particles(trial, given_targets=True)] if trial.targeted else [])]
         self.sharp = False  # whether posteriors too sharp for the pool have changed how it works, for good
+        self._log_norms: list[float] = []
         self._choices: dict[object, bool] = {}
         self._repeating = False
 
@@ -45,6 +50,26 @@ class Estimator:
 
     def sharpen(self) -> None:
         self.sharp = True
+
+    def note_gradient(self, norm: float) -> None:
+        """Tames the rollouts for good once the gradient explodes.
+
+        A recurrent network can turn chaotic, so that the gradient of a few rollouts grows with each trial that it
+        passes back through. Clipping the batch's sum is no cure, as its direction is then theirs alone.
+        """
+        if norm > 0:
+            recent = self._log_norms = [*self._log_norms[-_REMEMBERED:], math.log(min(norm, 1e30))]
+            if len(recent) > 10 and recent[-1] > statistics.median(recent) + math.log(_EXPLOSION):
+                self.roller.tamed = True
+
+    def get_state(self) -> dict[str, Any]:
+        return {"sharp": self.sharp, "tamed": self.roller.tamed, "log_norms": self._log_norms}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Checkpoints from before version 0.2.1 hold only `sharp`."""
+        if state["sharp"]:
+            self.sharpen()
+        self.roller.tamed, self._log_norms = state.get("tamed", False), state.get("log_norms", [])
 
     def choose(self, question: object, answer: Tensor) -> bool:
         """The only way in which a tensor's value may steer a step."""
@@ -63,7 +88,7 @@ class Estimator:
 
     def regime(self) -> tuple[bool, ...]:
         """The settings that decide which parts of a step run."""
-        return self.trial.switch.on, bool(self.roller.leash)
+        return self.trial.switch.on, bool(self.roller.leash), self.roller.tamed
 
     def pool(self, source: Particles, truth: Tensor) -> Tensor:
         return source.draw(self.L, truth)
