@@ -1,6 +1,6 @@
 """Plots information against training time on location finding, from what information.py printed.
 
-python benchmarks/information.py location location-long > location.txt
+python benchmarks/information.py location location-long --seeds 0 1 2 > location.txt
 python benchmarks/headline.py location.txt
 """
 
@@ -21,7 +21,7 @@ seconds, lower, errors = ([float(value) for value in column] for column in zip(*
 
 figure, axes = pyplot.subplots(figsize=(7.5, 3.9), layout="constrained")
 axes.errorbar(
-    seconds, lower, errors, fmt="o", label="pyro_dad on two CPU cores: tight lower bound, a point for each fit"
+    seconds, lower, errors, fmt="o", label="pyro_dad on two CPU cores: tight lower bound, three fits at each budget"
 )
 for number, (name, (low, high)) in enumerate(TESTBED.items()):
     label = None if number else "TestBED, 12 h on a GH200: sPCE up to sNMC, L = 10⁹"

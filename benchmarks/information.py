@@ -143,7 +143,7 @@ CASES = {  # model, T, seconds, measures
     "item-bank": (exact_greedy.item_bank, 15, 90, [tight(), exact(exact_greedy.greedy_item_bank)]),
     "periodic": (exact_greedy.periodic, 30, 180, [tight(), exact(exact_greedy.greedy_periodic)]),
     "sampling-times": (sampling_times.model, 5, 60, [beside("fixed", 16384)]),
-    "pharmacokinetics": (models.pharmacokinetics(), 10, 120, [tight()]),
+    "pharmacokinetics": (models.pharmacokinetics(), 10, 120, [tight(65536)]),
     "prey": (models.prey(), 10, 120, [tight(16384), share_of_greedy]),
     "ces": (models.ces(), 10, 600, [tight(3072)]),
 }
