@@ -3,14 +3,14 @@
 import math
 import numbers
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from . import team
 from .errors import require_count
 
 _CLOSING = 3  # what follows the last step costs less than this many checks
-_SPACING = 4  # so that checks take at most a fifth of the time
+_SPACING = 9  # so that checks take at most a tenth of the time
 
 
 class Budget:
@@ -39,18 +39,22 @@ class Budget:
         """The share of the budget that training has used."""
         return min(1.0, max(self._timed, self.step / self.steps if self.steps else 0.0))
 
-    def moment(self, share: float) -> float:
-        """The `time.monotonic()` at which this share of the seconds is gone."""
-        return self._start + share * (self.seconds or math.inf)
+    @property
+    def end(self) -> float:
+        """The `time.monotonic()` at which the seconds are gone."""
+        return self._start + (self.seconds or math.inf)
 
     @contextmanager
-    def stepping(self, counted: bool) -> Iterator[None]:
-        """Advances by the step's share of the time left, so that set-up and checks do not skip part of a schedule."""
-        start = self.elapsed
+    def stepping(self, waited: Callable[[], float]) -> Iterator[None]:
+        """Advances by the step's share of the time left, so that set-up and checks do not skip part of a schedule.
+
+        `waited` gives the seconds spent on compiling so far, which do not count either.
+        """
+        start = self.elapsed - waited()
         yield
         self.step += 1
         if self.seconds:
-            spent = (self.elapsed - start) * counted
+            spent = self.elapsed - waited() - start
             left = self.left - spent - _CLOSING * (self._check_seconds or min(0.7, 0.04 * self.seconds))
             self._timed = team.agree(1.0 if left <= 0 else self._timed + (1 - self._timed) * spent / (spent + left))
 

@@ -81,7 +81,7 @@ def fit(
             policy = _better_of(policy, rival, rival_scores, monitor, budget)
         if finished and not isinstance(network, Static) and not team.rank():
             advise(policy, monitor)
-        trial.switch.until = math.inf
+        trial.switch.reset()
     policy.training_seconds = budget.elapsed
     return policy
 
@@ -104,6 +104,7 @@ def _train(
     )
     if checkpoint:
         checkpoint.resume()
+        trial.switch.until = budget.end
 
     def check() -> None:
         policy.curve.append(last := Check(budget.step, budget.elapsed, *monitor.check(team.agree(budget.left))))
@@ -114,13 +115,12 @@ def _train(
         bar.set_postfix_str(f"{last.information:.2f} ± {last.se:.2f} nats")
 
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    first = budget.step
     with tqdm(total=1.0, initial=budget.done, desc="fit", bar_format=layout, disable=not progress) as bar:
         try:
             while (done := budget.done) < 1:
                 default.rate = schedule.rate(done)
                 schedule.apply(loss, done)
-                with budget.stepping(counted=budget.step > first):  # the first step compiles
+                with budget.stepping(lambda: trial.switch.waited):
                     value = svi.step()
                 schedule.note(done, -value)
                 if isinstance(optim, PyroLRScheduler):

@@ -17,6 +17,7 @@ from .tracing.trial import Trial
 
 _GROUP = 32
 _TIGHT_CHECKS = 16  # the tight bound takes over only while the time left would pay for this many checks with it
+_COMPILING = 8.0  # seconds, for the kernels of a check
 
 
 class CheckTime(NamedTuple):
@@ -37,14 +38,16 @@ class Monitor:
         self.seconds_taken = 0.0  # by the last scoring, less any compilation
         self._judge, self._seed = Bounds(trial, device), fresh_seed()
         self._effort = Effort(16 if trial.looped else 2048 if trial.cost < 30 else 256)
+        self._rollouts = 0  # fixed by the first check with this effort
         self.best_scores = torch.zeros(0)
         self._best_weights: dict[str, Tensor] = {}
 
     def score(self, strategy: Strategy, joint_only: bool = False) -> Tensor:
         """The bound's value for each held-back rollout."""
         trial, start = self.trial, time.monotonic() - self.trial.switch.waited
-        with seeded(self._seed):
-            truth = trial.prior.sample(self._size(self._effort)[0])
+        first, self._rollouts = not self._rollouts, self._rollouts or self._size(self._effort)[0]
+        with seeded(self._seed), trial.switch.promptly(first and self._effort.particles > 0 and self._compiled):
+            truth = trial.prior.sample(self._rollouts)
             trials = play(trial, strategy, truth)
             groups = torch.arange(len(truth)).split(self._judge.breadth * _GROUP)
             scores = torch.cat([self._judge(truth[g], trials.rows(g), self._effort, joint_only)[0] for g in groups])
@@ -55,10 +58,10 @@ class Monitor:
         """The policy's score and its standard error. Its weights are kept unless earlier ones were clearly better."""
         scores = self.score(self.policy)
         weights = copy.deepcopy(self.policy.state_dict())
-        tight = Effort(128, 256 if self.trial.switch.on else 96, moves=max(8, self.trial.prior.size))
+        tight = Effort(128, 256 if self._compiled else 96, moves=max(8, self.trial.prior.size))
         possible = not self.trial.looped and self.trial.prior.has_density
         if possible and _TIGHT_CHECKS * self._size(tight)[1] < seconds_left and self.near_ceiling(self.policy, scores):
-            self._effort = tight
+            self._effort, self._rollouts = tight, 0
             scores = self.score(self.policy)
             if self._best_weights:
                 self.restore_best()
@@ -79,9 +82,15 @@ class Monitor:
         joint = self.score(strategy, joint_only=True) if self.trial.targeted else scores
         return bool((joint > math.log(self._effort.L + 1) - 0.5).float().mean() > 0.25)
 
+    @property
+    def _compiled(self) -> bool:
+        """Whether a new kind of check can count on compiled code. Checks alone never repay the compiler's start-up."""
+        switch = self.trial.switch
+        return switch.affords(_COMPILING) and (switch.warm or not switch.thrifty)
+
     def _size(self, effort: Effort) -> tuple[int, float]:
         """The rollouts of one check, and their predicted seconds."""
-        each = effort.seconds(self.trial, compiled=self.trial.switch.on) / self._judge.breadth
+        each = effort.seconds(self.trial, compiled=self._compiled) / self._judge.breadth
         affordable = int(self._allowed.usual / each)
         slow = self.trial.looped or _GROUP * each > self._allowed.longest
         count = max(8, affordable) if slow else _GROUP * min(128, 1 + affordable // _GROUP)
@@ -93,6 +102,7 @@ class Monitor:
     def set_state(self, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
         self.best_scores, self._best_weights = tensors.pop("scores"), tensors
         self._seed, self._effort = settings["seed"], Effort(*settings["effort"])
+        self._rollouts = len(self.best_scores)
 
 
 def summarise(scores: Tensor) -> tuple[float, float]:

@@ -14,10 +14,11 @@ from .monitor import CheckTime
 from .networks import Recurrent, Static
 from .schedule import SHORT
 from .tracing.jumps import is_smooth
-from .tracing.kernels import is_warm
+from .tracing.switch import Switch
 from .tracing.trial import Trial
 
-_WORTH_COMPILING = 35.0  # seconds. With an empty cache compilation takes about 25, and then halves each step.
+_WORTH_COMPILING = 35.0  # seconds. With an empty cache, compiling every kernel takes about 30.
+_WORTH_RECORDING = 5.0  # seconds
 _WORTH_WIDENING = 6000  # steps, past which a larger batch and network gain more than further steps do
 _LONG = 12  # trials
 _OVERRIDES = 0.03
@@ -41,11 +42,7 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Mod
     seconds = min(budget.seconds or math.inf, (budget.steps or math.inf) * each)
     steps = seconds / each
 
-    # A short fit uses what earlier ones compiled, but waits for nothing new.
-    compiles = min(budget.seconds or math.inf, 2 * (budget.steps or math.inf) * each) >= _WORTH_COMPILING
-    loss.compile = compiles or (budget.steps is None and seconds >= 5 and team.agree(is_warm()))
-    trial.switch.on = loss.compile
-    trial.switch.until = budget.moment(0.7) if compiles else 0
+    _plan_compilation(trial.switch, budget, loss, each)
     loss.overrides = _OVERRIDES if trial.T > SHORT else 0.0
     if steps >= _WORTH_WIDENING:
         loss.scale = max(loss.scale, 2)
@@ -58,6 +55,19 @@ def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Mod
     usual = min(2.0, max(0.04 * seconds / checks, min(0.3, 0.03 * (budget.seconds or math.inf))))
     check_time = CheckTime(usual, longest=max(usual, min(6.0, 0.5 * seconds, 0.05 * (budget.seconds or math.inf))))
     return Plan(network, _rate(network, steps, loss.scale), warm_up, checks, check_time, thorough=seconds >= 12)
+
+
+def _plan_compilation(switch: Switch, budget: Budget, loss: SequentialPCE, each: float) -> None:
+    """Against the clock, each kernel must repay its compilation. Otherwise a fit compiles all of them, or none.
+
+    A GPU's kernels cannot be timed one by one, and several processes would wait for each other's in turn.
+    """
+    seconds = budget.seconds or math.inf
+    long = min(seconds, 2 * (budget.steps or math.inf) * each) >= _WORTH_COMPILING
+    switch.reset()
+    switch.thrifty = bool(budget.seconds) and loss.device == CPU and team.size() == 1
+    switch.on = loss.compile = long or (switch.thrifty and not budget.steps and seconds >= _WORTH_RECORDING)
+    switch.until = budget.end
 
 
 def _rate(network: nn.Module, steps: float, scale: int) -> float:

@@ -14,6 +14,7 @@ from pyro_dad.methods.particles import Particles
 from pyro_dad.methods.rollout import Roller
 from pyro_dad.strategy import play
 from pyro_dad.tracing import compiler, kernels
+from pyro_dad.tracing.switch import Switch
 from pyro_dad.tracing.trial import Trial
 
 pytestmark = pytest.mark.filterwarnings("error:torch could not compile")
@@ -31,7 +32,7 @@ def compiled_scores(model):
 def test_compiled_scoring_matches_a_plain_pyro_loop_and_is_reused(monkeypatch):
     model = dad.models.location_finding()
     trial, trials, particles, scores = compiled_scores(model)
-    assert kernels.is_warm()
+    assert Switch.warm
     for number, theta in enumerate(trial.prior.values(particles[0].T)["theta"][:6]):
         for row in range(3):
             total = 0
@@ -62,7 +63,7 @@ def test_a_compiled_rollout_has_the_eager_gradient_and_follows_the_weights():
 
 
 def test_a_compiled_kernel_keeps_a_stopped_gradient_stopped():
-    switch, x = kernels.Switch(), torch.ones(3, requires_grad=True)
+    switch, x = Switch(), torch.ones(3, requires_grad=True)
     switch.on = True
     kernels.Kernel(lambda x: x * x.detach(), switch)(x).sum().backward()
     assert x.grad.tolist() == [1, 1, 1]

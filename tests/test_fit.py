@@ -154,12 +154,12 @@ def test_slow_checks_are_spaced_out_and_the_last_is_paid_for(monkeypatch):
     now, checks = 0.0, 0
     budget = Budget(100, None)
     while budget.done < 1:
-        with budget.stepping(counted=True):
+        with budget.stepping(lambda: 0):
             now += 1
         if budget.done == 1 or budget.allows_check():
             now, checks = now + 5, checks + 1
             budget.note_check(5)
-    assert 3 <= checks <= 5 and 85 < now <= 95
+    assert 2 <= checks <= 3 and 85 < now <= 95
 
 
 def test_a_non_finite_step_is_skipped_and_persistent_ones_name_the_site():

@@ -121,6 +121,7 @@ class Pathwise(Estimator):
     def __init__(self, trial: Trial, roller: Roller, batch: int, L: int, draws: int, moves: int) -> None:
         super().__init__(trial, roller, batch, L)
         self.draws, self.moves = draws, moves
+        trial.switch.narrow = draws < 16
         self._contrast = trial.kernel(self._contrast_eagerly)
 
     def __call__(self) -> Objective:

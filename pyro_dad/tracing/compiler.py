@@ -1,6 +1,7 @@
 """Hands a graph to torch's compiler, with the settings that suit likelihoods scored over many particles."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -67,7 +68,7 @@ def _behind_views(node: fx.Node) -> fx.Node:
 
 
 _OPTIONS = {
-    "compile_threads": 1,
+    "compile_threads": min(8, os.cpu_count() or 1),
     "size_asserts": False,
     "pattern_matcher": False,  # it looks for attention and the like, which only costs time here
     "post_grad_custom_post_pass": _Hoist(),
@@ -76,6 +77,13 @@ _OPTIONS = {
     "realize_acc_reads_threshold": 32,
     "realize_opcount_threshold": 100,
 }
+
+
+def _vector_options(narrow: bool) -> dict[str, Any]:
+    """Every C++ compiler knows these vectors, so torch's trial builds of each kind would only cost seconds."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return {}
+    return {"cpp.vec_isa_ok": True, **({"cpp.simdlen": 32 * _LANES} if narrow else {})}
 
 
 @functools.cache
@@ -88,7 +96,7 @@ def has_compiler() -> bool:
     return True
 
 
-def compile_graph(module: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+def compile_graph(module: fx.GraphModule, inputs: list[Tensor], narrow: bool) -> Callable[..., Any]:
     """Compiles the graph and its backward pass now. Where that is impossible, returns it as it is."""
     if not has_compiler():
         return module
@@ -99,7 +107,7 @@ def compile_graph(module: fx.GraphModule, inputs: list[Tensor]) -> Callable[...,
                 module,
                 list(inputs),
                 dynamic_shapes="from_example_inputs",
-                options={"config_patches": _OPTIONS},
+                options={"config_patches": _OPTIONS | _vector_options(narrow)},
             )
     except Exception as error:
         warn(f"torch could not compile part of this job, so that part runs more slowly: {str(error)[:300]}")

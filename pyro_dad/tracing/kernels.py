@@ -1,6 +1,5 @@
 """Records a batched computation once for each shape, and compiles it."""
 
-import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,29 +11,14 @@ from torch.utils import _pytree as pytree
 
 from ..errors import ModelError
 from ..process import seeded
+from .switch import Switch, compile_seconds
 
 Result = TypeVar("Result")
 
 _MOST_SHAPES = 6
 _MOST_COMPILED = 128
+_WITH_BACKWARD = 2.0  # times the forward pass alone
 _compiled: OrderedDict[Any, Callable[..., Any]] = OrderedDict()
-
-
-class Switch:
-    """Whether a job's kernels compile. That costs seconds each, which short jobs do not win back.
-
-    After the `time.monotonic()` of `until`, kernels use code that is already compiled, but wait for no more.
-    """
-
-    def __init__(self) -> None:
-        self.on = False
-        self.until = math.inf
-        self.waited = 0.0  # seconds spent so far on recording and compiling
-
-
-def is_warm() -> bool:
-    """Whether this process has compiled anything, and so may hold code to reuse."""
-    return bool(_compiled)
 
 
 class Kernel(Generic[Result]):
@@ -57,12 +41,10 @@ class Kernel(Generic[Result]):
         if key not in self._versions:
             if len(self._versions) >= _MOST_SHAPES:  # such as a network whose state grows with each trial
                 return self.fn(*args)
-            start = time.monotonic()
-            with seeded(0):
+            with self.switch.waiting(), seeded(0):
                 self._versions[key] = _prepare(
-                    lambda *flat: self.fn(*pytree.tree_unflatten(flat, structure)), leaves, self.switch.until
+                    lambda *flat: self.fn(*pytree.tree_unflatten(flat, structure)), leaves, self.switch
                 )
-            self.switch.waited += time.monotonic() - start
         return self._versions[key](*leaves)
 
 
@@ -70,7 +52,7 @@ def _signature(tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple((t.shape, t.dtype, t.device, t.requires_grad) for t in tensors)
 
 
-def _prepare(fn: Callable[..., Result], example: list[Tensor], until: float) -> Callable[..., Result]:
+def _prepare(fn: Callable[..., Result], example: list[Tensor], switch: Switch) -> Callable[..., Result]:
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
     structures = []
@@ -89,23 +71,44 @@ def _prepare(fn: Callable[..., Result], example: list[Tensor], until: float) -> 
     except RuntimeError:  # a user's network that branches on a tensor
         return fn
     graph, constants = _lift_constants(recorded)
-    inputs += constants
-    key = (
-        graph.code,
-        torch.is_grad_enabled(),
-        torch.get_num_threads(),
-        _signature(inputs),
-        *(t.stride() for t in inputs),
-    )
-    if key not in _compiled and time.monotonic() < until:
-        from .compiler import compile_graph  # slow to import
-
-        with torch.device("cpu"):  # the graph names its devices, and the compiler's own tensors belong here
-            _compiled[key] = compile_graph(graph, inputs)
-        if len(_compiled) > _MOST_COMPILED:
-            _compiled.popitem(last=False)
-    run = _compiled.get(key, graph)
+    run = _Runner(graph, inputs + constants, switch)
     return lambda *leaves: pytree.tree_unflatten(run(*leaves, *constants), structures[0])
+
+
+class _Runner:
+    """Runs a graph as it is, and times it, until the switch finds it worth compiling."""
+
+    def __init__(self, graph: fx.GraphModule, inputs: list[Tensor], switch: Switch) -> None:
+        self._graph, self._inputs, self._switch, self._spent = graph, inputs, switch, 0.0
+        self._backward = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
+        self._seconds = compile_seconds(graph.graph, self._backward)
+        settings = torch.is_grad_enabled(), torch.get_num_threads(), switch.narrow
+        self._key = (graph.code, settings, _signature(inputs), *(t.stride() for t in inputs))
+        self._settled = _compiled.get(self._key)
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        if self._settled is None:
+            if self._switch.repays(id(self), self._seconds, self._spent):
+                self._settled = self._compile()
+            elif not self._switch.thrifty:
+                self._settled = self._graph
+        if self._settled is not None:
+            return self._settled(*inputs)
+        start = time.monotonic()
+        results = self._graph(*inputs)
+        self._spent += (time.monotonic() - start) * (_WITH_BACKWARD if self._backward else 1)
+        return results
+
+    def _compile(self) -> Callable[..., Any]:
+        if self._key not in _compiled:
+            # The graph names its devices, and the compiler's own tensors belong on the CPU.
+            with self._switch.waiting(self._seconds), seeded(0), torch.device("cpu"):
+                from .compiler import compile_graph  # slow to import
+
+                _compiled[self._key] = compile_graph(self._graph, self._inputs, self._switch.narrow)
+            if len(_compiled) > _MOST_COMPILED:
+                _compiled.popitem(last=False)
+        return _compiled[self._key]
 
 
 def _lift_constants(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:

@@ -15,13 +15,14 @@ from .declaration import as_experiment
 from .densities import draw, log_density
 from .design_tracing import trace_space
 from .graphs import Batched, Function, trace
-from .kernels import Kernel, Result, Switch
+from .kernels import Kernel, Result
 from .prior import Prior
 from .recording import stop_gradient
 from .sites import Layout
 from .space import DesignSpace
 from .supports import core, has_valid_parameters, is_generic_transform
 from .survey import Survey
+from .switch import Switch
 
 _MOST_PER_TRIAL_VALUES = 512
 
