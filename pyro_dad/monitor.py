@@ -84,9 +84,8 @@ class Monitor:
 
     @property
     def _compiled(self) -> bool:
-        """Whether a new kind of check can count on compiled code. Checks alone never repay the compiler's start-up."""
-        switch = self.trial.switch
-        return switch.affords(_COMPILING) and (switch.warm or not switch.thrifty)
+        """Whether a new kind of check can count on compiled code."""
+        return self.trial.switch.compiling and self.trial.switch.affords(_COMPILING)
 
     def _size(self, effort: Effort) -> tuple[int, float]:
         """The rollouts of one check, and their predicted seconds."""

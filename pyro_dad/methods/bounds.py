@@ -77,7 +77,7 @@ class Bounds:
             proposal = Mixture(self._posterior(source, truth, trials, effort)[:, source.free])
         # Compiled kernels fuse the trial axis away, so they can take far more contrastives at a time.
         held = max(
-            self.trial.prior.size, 16 if proposal else t * self.trial.width // (8 if self.trial.switch.on else 1)
+            self.trial.prior.size, 16 if proposal else t * self.trial.width // (8 if self.trial.switch.compiling else 1)
         )
         most = effort.particles or max(1, self.breadth * _TERMS_AT_ONCE // (n * held))
         chunk = most if proposal else math.ceil(effort.L / math.ceil(effort.L / most))

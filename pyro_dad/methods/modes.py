@@ -37,7 +37,7 @@ def search_again(
     proposal, but is not itself a posterior sample.
     """
     n, wanted = len(particles), lost.nonzero()[:, 0]
-    tries = n if source.trial.switch.on else min(n, _TRIES * len(wanted))  # compiled kernels want one shape
+    tries = n if source.trial.switch.compiling else min(n, _TRIES * len(wanted))  # compiled kernels want one shape
     rows = wanted[torch.arange(tries) % len(wanted)]
     again, found = trials.rows(rows), start(rows)
     for _ in range(_DESCENT // _AT_ONCE):

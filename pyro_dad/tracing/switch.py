@@ -38,6 +38,11 @@ class Switch:
         self._profits: dict[Hashable, float] = {}
         self._pace = 1.0  # the last compilation's time over its prediction, which is small if the disk held the code
 
+    @property
+    def compiling(self) -> bool:
+        """Whether to size work for compiled code. A thrifty job may never start the compiler."""
+        return self.on and (Switch.warm or not self.thrifty)
+
     def affords(self, seconds: float) -> bool:
         """Whether there is time to compile for about this long."""
         return self.on and _start_up() + max(1, self._pace) * seconds < _MOST_RISKED * (self.until - time.monotonic())
