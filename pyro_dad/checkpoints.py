@@ -12,6 +12,7 @@ from .budget import Budget
 from .methods.whole_history import Estimator
 from .monitor import Monitor
 from .optim import Soap
+from .restarts import Restarts
 from .schedule import Schedule
 from .storage import group_of, load, load_extra, save
 
@@ -32,6 +33,7 @@ class Checkpoint:
     monitor: Monitor
     optim: Soap
     estimator: Estimator
+    restarts: Restarts
 
     def write(self) -> None:
         streams = torch.stack(team.gather([torch.get_rng_state()]))
@@ -39,12 +41,18 @@ class Checkpoint:
             return
         tensors = {"streams": streams, "model": self._fingerprint()}
         monitor_tensors, monitor = self.monitor.get_state()
-        for group, members in (("optim", self.optim.get_state()), ("monitor", monitor_tensors)):
+        best_start, restarts = self.restarts.get_state()
+        for group, members in {
+            "optim": self.optim.get_state(),
+            "monitor": monitor_tensors,
+            "start": best_start,
+        }.items():
             tensors |= {f"{group}.{name}": value for name, value in members.items()}
         settings: dict[str, object] = {
             "budget": self.budget.get_state(),
             "schedule": vars(self.schedule),
             "monitor": monitor,
+            "restarts": restarts,
             **self.estimator.get_state(),
         }
         save(self.monitor.policy, self.path, extra=(tensors, settings))
@@ -76,6 +84,7 @@ class Checkpoint:
         self.budget.set_state(settings["budget"])
         self.optim.set_state(group_of(tensors, "optim"))
         self.monitor.set_state(group_of(tensors, "monitor"), settings["monitor"])
+        self.restarts.set_state(group_of(tensors, "start"), settings.get("restarts"))
         torch.set_rng_state(tensors["streams"][team.rank()].clone())
 
     def _fingerprint(self) -> Tensor:

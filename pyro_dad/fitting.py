@@ -24,6 +24,7 @@ from .param_store import release
 from .plan import Plan, make_plan
 from .policy import Check, Policy
 from .process import flushed_denormals, fresh_seed, seeded
+from .restarts import Restarts
 from .schedule import Schedule
 from .tracing.trial import Trial
 
@@ -64,6 +65,7 @@ def fit(
     with seeded(seed), flushed_denormals():
         trial = Trial.of(model, T)
         plan = make_plan(trial, budget, loss, saved_network(checkpoint, trial) if network is None else network)
+        plan = plan._replace(may_restart=network is None and optim is None and not trial.targeted)
         with seeded(team.agree(fresh_seed())):
             policy = Policy(trial, T, plan.network)
             monitor = Monitor(trial, policy, plan.check_time, loss.device)
@@ -99,9 +101,10 @@ def _train(
     policy, trial, schedule = monitor.policy, monitor.trial, Schedule(loss.T, plan.rate, plan.warm_up)
     default = Soap(policy.parameters(), schedule.rate(0))
     svi = SVI(trial, policy, optim or default, loss)
-    checkpoint = (
-        None if path is None else Checkpoint(path, budget, schedule, monitor, default, loss.estimator(trial, policy))
-    )
+    estimator = loss.estimator(trial, policy)
+    may_restart = plan.may_restart and policy.gradient == "posterior-pathwise"
+    restarts = Restarts(policy, default, math.log(estimator.L + 1) if may_restart else None)
+    checkpoint = None if path is None else Checkpoint(path, budget, schedule, monitor, default, estimator, restarts)
     if checkpoint:
         checkpoint.resume()
         trial.switch.until = budget.end
@@ -118,18 +121,19 @@ def _train(
     with tqdm(total=1.0, initial=budget.done, desc="fit", bar_format=layout, disable=not progress) as bar:
         try:
             while (done := budget.done) < 1:
-                default.rate = schedule.rate(done)
-                schedule.apply(loss, done)
+                default.rate = schedule.rate(restarts.progress(done))
+                schedule.apply(loss, restarts.progress(done))
                 with budget.stepping(lambda: trial.switch.waited):
                     value = svi.step()
                 schedule.note(done, -value)
+                restarts.note(done, -value)
                 if isinstance(optim, PyroLRScheduler):
                     optim.step(*[value][: optim.pt_scheduler_constructor is torch.optim.lr_scheduler.ReduceLROnPlateau])
                 bar.update(budget.done - bar.n)
                 if budget.done == 1 and not loss.succeeded:
                     loss.explain_failure(trial, policy)
                 if math.floor(budget.done * plan.checks) > math.floor(done * plan.checks):
-                    if budget.done == 1 or budget.allows_check():
+                    if budget.done == 1 or (restarts.stage != "fresh" and budget.allows_check()):
                         check()
                     if checkpoint:
                         checkpoint.write()

@@ -21,6 +21,10 @@ class Soap(PyroOptim):
 
     def __init__(self, weights: Iterable[Tensor], rate: float) -> None:
         self.rate, self._weights = rate, list(weights)
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops all that it has learned of the gradients."""
         self._state: dict[str, Tensor] = {"steps": torch.zeros(())}
 
     @torch.no_grad()

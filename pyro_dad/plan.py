@@ -18,7 +18,8 @@ from .tracing.switch import Switch
 from .tracing.trial import Trial
 
 _WORTH_COMPILING = 35.0  # seconds. With an empty cache, compiling every kernel takes about 30.
-_WORTH_RECORDING = 5.0  # seconds
+_WORTH_STARTING = 15.0  # seconds, below which nothing repays starting the compiler
+_WORTH_REUSING = 5.0  # seconds, below which finding earlier code takes longer than it saves
 _WORTH_WIDENING = 6000  # steps, past which a larger batch and network gain more than further steps do
 _LONG = 12  # trials
 _OVERRIDES = 0.03
@@ -31,6 +32,7 @@ class Plan(NamedTuple):
     checks: int
     check_time: CheckTime
     thorough: bool  # whether the budget lets the network come near its best
+    may_restart: bool = False
 
 
 def make_plan(trial: Trial, budget: Budget, loss: SequentialPCE, network: nn.Module | None) -> Plan:
@@ -66,7 +68,8 @@ def _plan_compilation(switch: Switch, budget: Budget, loss: SequentialPCE, each:
     long = min(seconds, 2 * (budget.steps or math.inf) * each) >= _WORTH_COMPILING
     switch.reset()
     switch.thrifty = bool(budget.seconds) and loss.device == CPU and team.size() == 1
-    switch.on = loss.compile = long or (switch.thrifty and not budget.steps and seconds >= _WORTH_RECORDING)
+    hopeful = switch.thrifty and not budget.steps and seconds >= (_WORTH_REUSING if Switch.warm else _WORTH_STARTING)
+    switch.on = loss.compile = long or hopeful
     switch.until = budget.end
 
 
