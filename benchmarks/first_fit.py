@@ -8,11 +8,10 @@ import os
 import subprocess
 import sys
 import tempfile
-import warnings
 
 import pyro_dad as dad
 
-MODELS = {"location_finding": (30, 1024), "discounting": (20, 4096), "ces": (10, 256)}  # T, rollouts
+MODELS = {"location_finding": (30, 1024), "discounting": (20, 4096)}  # T, rollouts
 FIT = "import pyro_dad as dad; dad.fit(dad.models.{}(), {}, seconds={}, seed=0, progress=False).save({!r})"
 
 
@@ -29,7 +28,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", nargs="+", type=int, default=[15, 30, 60])
     budgets = parser.parse_args().seconds
-    warnings.simplefilter("ignore", dad.DesignWarning)  # on CES the upper bound is wide, and only the lower is shown
     print("| Model | T |", *(f"{seconds} s |" for seconds in budgets), "\n|---|---|" + "---|" * len(budgets))
     for name, (T, rollouts) in MODELS.items():
         cells = []

@@ -78,6 +78,11 @@ def test_a_kernel_compiles_once_in_mid_job_and_leaves_the_random_stream_alone(cl
     assert len(compiled) == 1 and torch.get_rng_state().equal(stream)
 
 
+@pytest.mark.parametrize("left, compiling", [(40, False), (180, True)])
+def test_only_a_long_job_counts_on_a_compiler_that_it_has_not_started(clock, left, compiling):
+    assert watched(clock, left).compiling == compiling
+
+
 def test_compiling_does_not_skip_part_of_the_schedule(clock):
     budget, switch = Budget(100, None), Switch()
     with budget.stepping(lambda: switch.waited):

@@ -11,6 +11,7 @@ from torch import fx
 from .rewrites import aten
 
 _WATCHED = 2.0  # seconds of work, before which a kernel's share of the time is not yet known
+_WHOLE_JOB = 30.0  # seconds to compile all the kernels of a usual fit
 _SAVED = 0.85  # of a kernel's time, once it is compiled
 _MOST_RISKED = 0.5  # of the time left. Predictions can be out by half.
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
@@ -40,8 +41,8 @@ class Switch:
 
     @property
     def compiling(self) -> bool:
-        """Whether to size work for compiled code. A thrifty job may never start the compiler."""
-        return self.on and (Switch.warm or not self.thrifty)
+        """Whether to size work for compiled code. A short and thrifty job may never start the compiler."""
+        return self.on and (Switch.warm or not self.thrifty or self.affords(_WHOLE_JOB))
 
     def affords(self, seconds: float) -> bool:
         """Whether there is time to compile for about this long."""
